@@ -1,0 +1,94 @@
+// Attention, its plan, and the merge of partial results. docs/api.md says what a result means.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+
+#include "fourstroke/runtime.h"
+#include "fourstroke/tensor.h"
+
+namespace fourstroke {
+
+/// A query at position p sees keys p - left to p + right, ends included. A side without a value is open.
+struct Window {
+  std::optional<std::int64_t> left{};
+  std::optional<std::int64_t> right{};
+};
+
+/// The queries and keys that one element of a block mask covers.
+struct BlockSize {
+  std::int64_t rows = 0;
+  std::int64_t keys = 0;
+};
+
+/// Integer tensors are int32 or int64. All restrictions intersect.
+struct Options {
+  Layout layout = Layout::bshd;
+  std::optional<double> scale{};  ///< Default: 1 / sqrt(D).
+  bool causal = false;
+  /// Query i stands at position i + q_offset: one number, or [B]. Default, per sequence: keys - queries.
+  std::variant<std::monostate, std::int64_t, Tensor> q_offset{};
+  Window window{};
+  std::int64_t keep_first = 0;           ///< Keys below this index stay visible outside the window.
+  std::optional<std::int64_t> chunk{};   ///< A query sees only the keys of its own chunk of positions.
+  std::optional<Tensor> mask{};          ///< Boolean (true = visible) or additive; broadcasts to [B, Hq, Sq, Sk].
+  std::optional<double> softcap{};       ///< A score s becomes softcap * tanh(s / softcap).
+  std::optional<Tensor> alibi_slopes{};  ///< [Hq] or [B, Hq].
+  std::optional<Tensor> sinks{};         ///< [Hq]: one more logit in each head's denominator.
+  std::optional<Tensor> kv_lens{};       ///< [B]: the valid keys are kv_starts <= j < kv_lens.
+  std::optional<Tensor> kv_starts{};
+  std::optional<Tensor> cu_seqlens_q{};  ///< [B + 1], with Layout::thd: where each sequence starts.
+  std::optional<Tensor> cu_seqlens_k{};
+  std::optional<Tensor> block_table{};  ///< [B, pages]; the batch axis of k and v then counts pages.
+  std::optional<Tensor> block_mask{};   ///< Boolean; broadcasts to [B, Hq, row blocks, key blocks].
+  std::optional<BlockSize> block_size{};
+  std::optional<Tensor> indices{};  ///< [B, Sq, n] (thd: [T, n]): the only keys a query sees; negative = unused.
+  std::string backend = "auto";     ///< Or a name from info().backends.
+  Executor* executor = nullptr;     ///< Default: OpenMP.
+};
+
+struct Outputs {
+  MutableTensor out;                   ///< The shape of q with the width of v, and the type of q.
+  std::optional<MutableTensor> lse{};  ///< float32, natural log, [B, Hq, Sq] (thd: [Hq, T]).
+};
+
+void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const Options& options = {});
+
+/// Joins results for the same queries over disjoint sets of keys.
+void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Outputs& outputs,
+           Layout layout = Layout::bshd);
+
+/// Decisions that replace the planner's own, by their names in Plan::to_json().
+using Overrides = std::map<std::string, std::string>;
+
+/// How one problem is cut up for one chip. Immutable, cheap to copy, and safe to run from several threads.
+class Plan {
+ public:
+  [[nodiscard]] std::string to_json() const;
+  [[nodiscard]] std::string report() const;  ///< Markdown.
+  [[nodiscard]] std::size_t workspace_bytes() const;
+
+  /// Runs on tensors of the planned shapes and types, without allocating. Lengths and offsets were read when planning;
+  /// the other tensors of the options are read now. Each concurrent run needs a workspace of its own.
+  void run(const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs,
+           std::span<std::byte> workspace) const;
+
+ private:
+  struct State;
+  friend Plan plan(const Tensor&, const Tensor&, const Tensor&, const Options&, const std::string&, const Overrides&);
+  explicit Plan(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const State> state_;
+};
+
+/// Reads only the shapes, types and strides of q, k and v. An empty target means the chip of options.backend.
+Plan plan(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options = {},
+          const std::string& target = {}, const Overrides& overrides = {});
+
+}  // namespace fourstroke

@@ -1,0 +1,6 @@
+// Fourstroke: exact attention that never holds the score matrix.
+#pragma once
+
+#include "fourstroke/attention.h"
+#include "fourstroke/runtime.h"
+#include "fourstroke/tensor.h"

@@ -1,0 +1,67 @@
+// Views of the caller's arrays, and the errors that bad input raises.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <stdexcept>
+#include <type_traits>
+#include <vector>
+
+namespace fourstroke {
+
+/// Bad input. Thrown before anything is written; the message names the argument.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An argument of the wrong element type.
+class TypeError : public Error {
+ public:
+  using Error::Error;
+};
+
+enum class DType : std::uint8_t { float32, float16, bfloat16, float64, boolean, int32, int64 };
+
+inline constexpr int kMaxRank = 4;
+
+/// A strided view that owns nothing. Strides count elements and may be zero or negative.
+template <class Data>
+struct BasicTensor {
+  Data* data = nullptr;
+  DType dtype = DType::float32;
+  int rank = 0;
+  std::array<std::int64_t, kMaxRank> shape{};
+  std::array<std::int64_t, kMaxRank> strides{};
+
+  BasicTensor() = default;
+
+  /// Without strides, the view is contiguous and row-major.
+  BasicTensor(Data* first, DType type, const std::vector<std::int64_t>& extents,
+              const std::vector<std::int64_t>& steps = {})
+      : data(first), dtype(type), rank(static_cast<int>(extents.size())) {
+    if (extents.size() > kMaxRank || (!steps.empty() && steps.size() != extents.size())) {
+      throw Error("a tensor has at most 4 axes, and one stride for each");
+    }
+    std::copy(extents.begin(), extents.end(), shape.begin());
+    std::uint64_t dense = 1;
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      strides[axis] = steps.empty() ? static_cast<std::int64_t>(dense) : steps[axis];
+      dense *= static_cast<std::uint64_t>(shape[axis]);
+    }
+  }
+
+  /// A writable view serves wherever a read-only one is asked for.
+  template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Data*>>>
+  BasicTensor(const BasicTensor<Other>& other)
+      : data(other.data), dtype(other.dtype), rank(other.rank), shape(other.shape), strides(other.strides) {}
+};
+
+using Tensor = BasicTensor<const void>;
+using MutableTensor = BasicTensor<void>;
+
+/// The order of axes: batch, sequence, head, width. `thd` packs the tokens of all sequences along one axis.
+enum class Layout : std::uint8_t { bshd, bhsd, thd };
+
+}  // namespace fourstroke

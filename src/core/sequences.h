@@ -1,0 +1,16 @@
+// Cuts a call into its sequences: lengths, offsets and pages.
+#pragma once
+
+#include <vector>
+
+#include "core/problem.h"
+
+namespace fourstroke {
+
+/// The token range of each sequence, from B + 1 offsets into an axis of `tokens`.
+std::vector<Range> read_offsets(const char* name, const Tensor& offsets, int64_t tokens);
+
+/// Fills in sequences, max_q_len, kv_capacity and the page table.
+void read_sequences(Problem& problem, const Heads& q, const Heads& k, const Options& options);
+
+}  // namespace fourstroke
