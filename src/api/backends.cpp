@@ -1,0 +1,49 @@
+#include "api/backends.h"
+
+#include "cpu/backend.h"
+#include "reference/reference.h"
+
+namespace fourstroke {
+namespace {
+
+/// The CPU's paths come first, in the order of cpu::isas().
+std::vector<Backend> make_table() {
+  std::vector<Backend> table;
+  for (const cpu::Isa& isa : cpu::isas()) table.push_back(cpu::backend(isa));
+  table.push_back(reference::backend());
+  return table;
+}
+
+template <class NameOf>
+const Backend& find(const char* what, std::string_view wanted, const char* default_name, NameOf name_of) {
+  if (wanted == default_name || wanted == "cpu") return backends()[&cpu::default_isa() - cpu::isas().data()];
+  std::string names = default_name;
+  for (const Backend& backend : backends()) {
+    if (name_of(backend) == wanted) return backend;
+    names.append(", ").append(name_of(backend));
+  }
+  fail(what, " is '", wanted, "'; expected one of: ", names);
+}
+
+}  // namespace
+
+std::span<const Backend> backends() {
+  static const std::vector<Backend> table = make_table();
+  return table;
+}
+
+const Backend& backend_named(std::string_view name) {
+  return find("backend", name, "auto", [](const Backend& backend) { return backend.info.name; });
+}
+
+const Backend& backend_for_target(std::string_view target) {
+  return find("target", target, "cpu", [](const Backend& backend) { return backend.target; });
+}
+
+Info info() {
+  Info result{FOURSTROKE_VERSION, cpu::default_isa().name, get_num_threads(), {}};
+  for (const Backend& backend : backends()) result.backends.push_back(backend.info);
+  return result;
+}
+
+}  // namespace fourstroke

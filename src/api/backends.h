@@ -1,0 +1,17 @@
+// The kernel table: every backend in this build. Nothing falls back from one to another.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "plan/backend.h"
+
+namespace fourstroke {
+
+std::span<const Backend> backends();
+
+/// "auto" and "cpu" stand for the default CPU path.
+const Backend& backend_named(std::string_view name);
+const Backend& backend_for_target(std::string_view target);
+
+}  // namespace fourstroke

@@ -1,0 +1,59 @@
+#include "api/call.h"
+
+#include <utility>
+
+#include "api/backends.h"
+#include "cpu/parallel.h"
+
+namespace fourstroke {
+namespace {
+
+// Fresh memory costs a page fault every 4 KiB, which a decode step would feel. Larger calls do not.
+constexpr std::size_t kMaxKeptBytes = std::size_t{16} << 20;
+
+struct Workspace {
+  std::unique_ptr<std::byte[]> memory;
+  std::size_t bytes = 0;
+};
+
+}  // namespace
+
+Executor& executor_of(const Options& options) {
+  return options.executor != nullptr ? *options.executor : cpu::default_executor();
+}
+
+Call::Call(Problem problem, const Backend& backend, Executor& executor, const Overrides& overrides)
+    : problem_(std::move(problem)), backend_(backend), executor_(executor) {
+  if (const std::string reason = backend.refusal(problem_); !reason.empty()) {
+    if (problem_.dtype == DType::float64) fail<TypeError>(reason);
+    fail(reason);
+  }
+  plan_ = backend.plan(problem_, overrides, std::max(executor.workers(), 1));
+}
+
+Call::Call(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options)
+    : Call(make_problem(q, k, v, options), backend_named(options.backend), executor_of(options)) {}
+
+void Call::run(const Operands& operands, std::span<std::byte> workspace) const {
+  if (!backend_.info.unavailable.empty()) {
+    fail("backend '", backend_.info.name, "' cannot run here: ", backend_.info.unavailable);
+  }
+  if (workspace.size() < plan_->workspace_bytes()) {
+    fail("workspace has ", workspace.size(), " bytes; expected at least ", plan_->workspace_bytes());
+  }
+  plan_->run(problem_, operands, workspace.data(), executor_);
+  clear_unowned_rows(problem_, operands);
+}
+
+void Call::run(const Operands& operands) const {
+  thread_local Workspace kept;
+  // Taken out while in use: a host's executor may run another call on this thread meanwhile.
+  Workspace workspace = std::exchange(kept, {});
+  if (const std::size_t bytes = plan_->workspace_bytes(); workspace.bytes < bytes) {
+    workspace = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
+  }
+  run(operands, {workspace.memory.get(), workspace.bytes});
+  if (workspace.bytes <= kMaxKeptBytes) kept = std::move(workspace);
+}
+
+}  // namespace fourstroke

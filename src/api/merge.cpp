@@ -1,0 +1,61 @@
+#include "api/merge.h"
+
+#include "cpu/isa.h"
+#include "cpu/parallel.h"
+
+namespace fourstroke {
+namespace {
+
+/// A row is read whole before it is written, so a part may be merged in place.
+void check_same_or_apart(const char* name, const Tensor& written, const char* part_name, const Tensor& part) {
+  if (written.data != part.data || written.strides != part.strides) check_apart(name, written, part_name, part);
+}
+
+}  // namespace
+
+MergeShapes check_merge(std::span<const Tensor> outs, std::span<const Tensor> lses, Layout layout) {
+  if (outs.empty() || outs.size() != lses.size()) {
+    fail("merge has ", outs.size(), " outs and ", lses.size(), " lses; expected as many of each, and at least one");
+  }
+  const Heads first = heads_view("outs[0]", outs[0], layout);
+  check_kernel_float("outs[0]", outs[0]);
+  check_between("the head width of outs[0]", first.width, 1, kMaxWidth);
+  const MergeShapes shapes{Shape(outs[0]), lse_shape(layout, first.batches, first.tokens, first.heads)};
+  for (std::size_t part = 0; part < outs.size(); ++part) {
+    const std::string name = "outs[" + std::to_string(part) + "]";
+    check_dtype(name.c_str(), outs[part], first.dtype);
+    exact_view(name.c_str(), outs[part], shapes.out);
+    lse_view(("lses[" + std::to_string(part) + "]").c_str(), lses[part], layout, shapes.lse);
+  }
+  return shapes;
+}
+
+void run_merge(const cpu::Merge& merge, Executor& executor) {
+  const cpu::Kernels& kernels = *cpu::default_isa().kernels;
+  const int64_t elements = merge.out.heads * merge.out.width * std::ssize(merge.outs);
+  cpu::parallel_ranges(executor, merge.out.batches * merge.out.tokens, 0.4 * static_cast<double>(elements),
+                       [&](Range tokens) { kernels.merge_tokens(merge, tokens); });
+}
+
+void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Outputs& outputs, Layout layout) {
+  const MergeShapes shapes = check_merge(outs, lses, layout);
+  check_dtype("out", outputs.out, outs[0].dtype);
+  const MutableHeads out = output_view("out", outputs.out, layout, shapes.out);
+  MutableTable lse;
+  if (outputs.lse) {
+    lse = writable(lse_view("lse", *outputs.lse, layout, shapes.lse));
+    check_writable("lse", *outputs.lse);
+    check_apart("lse", *outputs.lse, "out", outputs.out);
+  }
+  std::vector<Heads> out_views;
+  std::vector<Table> lse_views;
+  for (std::size_t part = 0; part < outs.size(); ++part) {
+    out_views.push_back(heads_view("outs", outs[part], layout));
+    lse_views.push_back(lse_view("lses", lses[part], layout, shapes.lse));
+    check_same_or_apart("out", outputs.out, "one of outs", outs[part]);
+    if (outputs.lse) check_same_or_apart("lse", *outputs.lse, "one of lses", lses[part]);
+  }
+  run_merge({out_views, lse_views, out, lse}, cpu::default_executor());
+}
+
+}  // namespace fourstroke

@@ -1,0 +1,37 @@
+#include "cpu/ceilings.h"
+
+#include <chrono>
+
+#include "cpu/isa.h"
+#include "cpu/parallel.h"
+
+namespace fourstroke::cpu {
+namespace {
+
+/// Several pieces for each worker, so that a slow one does not hold the rest up.
+int64_t pieces() { return int64_t{16} * get_num_threads(); }
+
+template <class Work>
+double seconds_for_pieces(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  parallel_for(default_executor(), get_num_threads(), pieces(),
+               [&](int64_t piece, int /*worker*/) { [[maybe_unused]] volatile float kept = work(piece); });
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+double measure_fma_peak(double flops) {
+  const Kernels& kernels = *default_isa().kernels;
+  const int64_t each = static_cast<int64_t>(flops) / pieces();
+  return flops / seconds_for_pieces([&](int64_t /*piece*/) { return kernels.spin_fma(each); });
+}
+
+double measure_read_bandwidth(std::span<const std::byte> memory) {
+  const Kernels& kernels = *default_isa().kernels;
+  const std::size_t each = memory.size() / pieces();
+  return static_cast<double>(memory.size()) /
+         seconds_for_pieces([&](int64_t piece) { return kernels.read_memory(memory.subspan(piece * each, each)); });
+}
+
+}  // namespace fourstroke::cpu

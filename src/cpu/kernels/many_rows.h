@@ -1,0 +1,156 @@
+// The many-row kernel, for prefill. It is bound by arithmetic: each key block is widened to float32 once for all the
+// task's rows, then each panel of rows takes the four strokes while its Q, scores and O are in L1.
+#pragma once
+
+#include "cpu/coverage.h"
+#include "cpu/kernels/bias.h"
+#include "cpu/kernels/panel_products.h"
+#include "cpu/kernels/results.h"
+#include "cpu/kernels/softmax.h"
+
+FOURSTROKE_ISA_BEGIN
+
+class ManyRows {
+ public:
+  explicit ManyRows(const Task& task)
+      : task_(task),
+        kv_head_(task.item.kv_heads.begin),
+        panels_(ceil_div(task.item.rows.size(), kPanelRows)),
+        q_floats_(kPanelRows * round_up(task.problem.head_dim, kLanes)),
+        o_floats_(kPanelRows * round_up(task.problem.v_head_dim, kLanes)) {}
+
+  void run() {
+    for (int64_t index = 0; index < panels_; ++index) pack_queries(panel(index));
+    sweep_keys(false);
+    if (met_edge_ && !all_finite(panel(0).accumulators, panels_ * o_floats_)) sweep_keys(true);
+    for (int64_t index = 0; index < panels_; ++index) finish(panel(index));
+  }
+
+ private:
+  struct Panel {
+    Range rows;
+    float *queries, *accumulators, *row_max, *row_sum;
+  };
+
+  [[nodiscard]] Panel panel(int64_t index) const {
+    return {intersect(Range{0, kPanelRows}.shifted(task_.item.rows.begin + index * kPanelRows), task_.item.rows),
+            task_.buffer(&ScratchLayout::queries) + index * q_floats_,
+            task_.buffer(&ScratchLayout::accumulators) + index * o_floats_,
+            task_.buffer(&ScratchLayout::row_max) + index * kPanelRows,
+            task_.buffer(&ScratchLayout::row_sum) + index * kPanelRows};
+  }
+
+  void sweep_keys(bool careful) {
+    std::fill_n(panel(0).accumulators, panels_ * o_floats_, 0.0F);
+    std::fill_n(panel(0).row_max, panels_ * kPanelRows, -kInfinity);
+    std::fill_n(panel(0).row_sum, panels_ * kPanelRows, 0.0F);
+    const Operands& operands = task_.operands;
+    for (KeyWalk walk(task_); walk.advance();) {
+      const KeyBlock& block = walk.block();
+      const Matrix keys = widen_block(block, operands.k, task_.buffer(&ScratchLayout::keys));
+      const Matrix values = is_view_of(operands.v, operands.k)
+                                ? Matrix{keys.data, keys.pitch, operands.v.width}
+                                : widen_block(block, operands.v, task_.buffer(&ScratchLayout::values));
+      const PrefetchList upcoming(task_, walk.upcoming());
+      const int64_t tiles = panels_ * ceil_div(block.count + values.width, kTileRows);
+      PacedPrefetch ahead{upcoming.cursor(), ceil_div(upcoming.lines(), tiles)};
+      for (int64_t index = 0; index < panels_; ++index) attend(panel(index), block, keys, values, careful, ahead);
+    }
+  }
+
+  void attend(const Panel& panel, const KeyBlock& block, Matrix keys, Matrix values, bool careful,
+              PacedPrefetch& ahead) {
+    const auto [live, edge] = survey(task_, kv_head_, panel.rows, block);
+    if (live.empty()) return;
+    float* scores = task_.buffer(&ScratchLayout::scores);
+    float* weights = careful ? task_.buffer(&ScratchLayout::weights) : scores;
+
+    // C1: S = Q K^T
+    multiply_keys(keys.from_row(live.begin), live.size(), panel.queries, scores, ahead);
+
+    // V1: P = exp(S - max)
+    if (const double cap = task_.problem.softcap; cap != 0) {
+      apply_softcap(scores, live.size() * kPanelRows, static_cast<float>(cap));
+    }
+    if (!edge.empty()) apply_bias(panel.rows, block.keys_at(edge), scores + (edge.begin - live.begin) * kPanelRows);
+    Vec rescale[2];
+    online_softmax(scores, live.size(), weights, panel.row_max, panel.row_sum, rescale);
+
+    // C2 and V2: O = O * rescale + P V
+    const ValueProduct product{values.from_row(live.begin), live.size(), weights, rescale, panel.accumulators};
+    careful && !edge.empty() ? multiply_visible_values(product, scores) : multiply_values(product, ahead);
+  }
+
+  Matrix widen_block(const KeyBlock& block, const Heads& tensor, float* buffer) const {
+    const std::byte* rows[kMaxBlockKv];
+    block.locate(tensor, kv_head_, rows);
+    const int64_t pitch = row_pitch(tensor.width);
+    for (int key = 0; key < block.count; ++key) widen_row(tensor, rows[key], buffer + key * pitch);
+    return {buffer, pitch, tensor.width};
+  }
+
+  void apply_bias(Range rows, std::span<const int32_t> keys, float* scores) {
+    met_edge_ = true;
+    float* bias = task_.buffer(&ScratchLayout::bias);
+    for (int64_t n = 0; n < kPanelRows; ++n) {
+      fill_bias(task_, task_.row(kv_head_, std::min(rows.begin + n, rows.end - 1)), keys, bias + n * kBiasPitch);
+    }
+    for (int64_t first = 0; first < std::ssize(keys); first += kLanes) {
+      for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+        Vec columns[kLanes];
+        load_transposed(bias + lane * kBiasPitch + first, kBiasPitch, columns);
+        FOURSTROKE_UNROLL
+        for (int n = 0; n < kLanes; ++n) {
+          float* score = scores + (first + n) * kPanelRows + lane;
+          if (first + n < std::ssize(keys)) store(score, add_bias(load(score), columns[n]));
+        }
+      }
+    }
+  }
+
+  /// Spare lanes repeat the last row. The scale goes into Q, where it costs least.
+  void pack_queries(const Panel& panel) const {
+    const Heads& q = task_.operands.q;
+    const int64_t pitch = row_pitch(q.width);
+    const auto scale = static_cast<float>(task_.problem.scale);
+    float* rows = task_.buffer(&ScratchLayout::rows);
+    for (int64_t n = 0; n < kPanelRows; ++n) {
+      const Row row = task_.row(kv_head_, std::min(panel.rows.begin + n, panel.rows.end - 1));
+      widen_row(q, q.row(task_.item.sequence, task_.sequence.q_begin + row.query, row.head), rows + n * pitch);
+    }
+    for (int64_t d = 0; d < q.width; d += kLanes) {
+      for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+        Vec columns[kLanes];
+        load_transposed(rows + lane * pitch + d, pitch, columns);
+        FOURSTROKE_UNROLL
+        for (int n = 0; n < kLanes; ++n) store(panel.queries + (d + n) * kPanelRows + lane, columns[n] * scale);
+      }
+    }
+  }
+
+  void finish(const Panel& panel) const {
+    const int64_t width = task_.problem.v_head_dim;
+    const int64_t pitch = row_pitch(width);
+    float* rows = task_.buffer(&ScratchLayout::rows);
+    for (int64_t d = 0; d < width; d += kLanes) {
+      for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+        Vec pieces[kLanes];
+        load_transposed(panel.accumulators + d * kPanelRows + lane, kPanelRows, pieces);
+        FOURSTROKE_UNROLL
+        for (int n = 0; n < kLanes; ++n) store(rows + (lane + n) * pitch + d, pieces[n]);
+      }
+    }
+    for (int64_t n = 0; n < panel.rows.size(); ++n) {
+      finish_row(task_, kv_head_, panel.rows.begin + n, rows + n * pitch, {panel.row_max[n], panel.row_sum[n]});
+    }
+  }
+
+  const Task& task_;
+  int64_t kv_head_, panels_;
+  int64_t q_floats_, o_floats_;  ///< In one panel.
+  bool met_edge_ = false;
+};
+
+inline void many_rows(const Task& task) { ManyRows(task).run(); }
+
+FOURSTROKE_ISA_END

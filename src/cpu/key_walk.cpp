@@ -1,0 +1,95 @@
+#include "cpu/key_walk.h"
+
+#include <numeric>
+#include <utility>
+
+#include "cpu/coverage.h"
+
+namespace fourstroke::cpu {
+namespace {
+
+/// Sorts keys below `limit` with the help of `spare`, and returns whichever of the two holds the result.
+/// A comparison sort would cost as much as the attention over those keys.
+int32_t* radix_sort(int32_t* keys, int32_t* spare, int64_t count, int64_t limit) {
+  for (int shift = 0; (limit - 1) >> shift > 0; shift += 8) {
+    std::array<int32_t, 256> places{};
+    for (int64_t n = 0; n < count; ++n) ++places[keys[n] >> shift & 255];
+    std::exclusive_scan(places.begin(), places.end(), places.begin(), 0);
+    for (int64_t n = 0; n < count; ++n) spare[places[keys[n] >> shift & 255]++] = keys[n];
+    std::swap(keys, spare);
+  }
+  return keys;
+}
+
+}  // namespace
+
+KeyWalk::KeyWalk(const Task& task)
+    : task_(task),
+      block_kv_(task.plan.block_kv(task.item.kernel)),
+      queries_(queries_of(task.problem, task.item.rows)),
+      visible_(seen_by_any(task.problem, task.sequence, queries_)),
+      remaining_(task.item.keys) {
+  if (task.problem.indices) choose_keys();
+  fill(blocks_[1]);
+}
+
+bool KeyWalk::advance() {
+  if (upcoming().count == 0) return false;
+  fill(blocks_[current_]);
+  current_ = 1 - current_;
+  return true;
+}
+
+/// The task's one query sees each of its indices once, in ascending order: their order and repeats change nothing.
+void KeyWalk::choose_keys() {
+  const Problem& problem = task_.problem;
+  auto* keys = task_.buffer<int32_t>(&ScratchLayout::chosen_keys);
+  int64_t count = 0;
+  for (int64_t n = 0; n < problem.indices_per_query; ++n) {
+    const int64_t key = problem.indices.index(task_.item.sequence, task_.sequence.q_begin + queries_.begin, n);
+    if (visible_.contains(key)) keys[count++] = static_cast<int32_t>(key);
+  }
+  if (!std::is_sorted(keys, keys + count)) {
+    keys = radix_sort(keys, keys + problem.indices_per_query, count, task_.sequence.valid_keys.end);
+  }
+  chosen_ = keys;
+  remaining_.end = std::min<int64_t>(remaining_.end, std::unique(keys, keys + count) - keys);
+}
+
+Range KeyWalk::next_visible() {
+  for (;;) {
+    remaining_ = visible_.within(remaining_);
+    if (remaining_.empty()) return {};
+    const Range keys = visible_.within({remaining_.begin, round_down(remaining_.begin, block_kv_) + block_kv_});
+    remaining_.begin = keys.end;
+    const Range live = intersect(keys, {0, remaining_.end});
+    if (mask_coverage(task_, task_.item.kv_heads, task_.item.rows, live) != Coverage::hidden) return live;
+  }
+}
+
+void KeyWalk::fill(KeyBlock& block) {
+  const Problem& problem = task_.problem;
+  const int64_t sequence = task_.item.sequence;
+  block.run_count = 0;
+  if (problem.indices) {
+    block.count = static_cast<int>(std::min(remaining_.size(), block_kv_));
+    for (int n = 0; n < block.count; ++n) {
+      block.keys[n] = chosen_[remaining_.begin++];
+      block.add_run(problem.slot(sequence, block.keys[n]), 1);
+    }
+    return;
+  }
+  const Range keys = next_visible();
+  block.count = static_cast<int>(keys.size());
+  if (keys.empty()) return;
+  std::iota(block.keys, block.keys + block.count, static_cast<int32_t>(keys.begin));
+  if (!problem.block_table) return block.add_run(problem.slot(sequence, keys.begin), keys.size());
+  int64_t page = keys.begin / problem.page_size;
+  for (int64_t token = keys.begin % problem.page_size, left = keys.size(); left > 0; token = 0) {
+    const int64_t count = std::min(left, problem.page_size - token);
+    block.add_run({problem.block_table.index(sequence, page++), token}, count);
+    left -= count;
+  }
+}
+
+}  // namespace fourstroke::cpu

@@ -1,0 +1,75 @@
+// Runs numbered pieces of work on an executor.
+#pragma once
+
+#include <atomic>
+#include <cfenv>
+#include <cstdint>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "core/range.h"
+#include "fourstroke/runtime.h"
+
+namespace fourstroke::cpu {
+
+/// OpenMP, with get_num_threads() threads.
+Executor& default_executor();
+
+/// Threads inherit whatever rounding, flushing and trapping their host chose, and the bits of a result must not
+/// depend on which thread made it. So work runs in the default mode, and the thread gets its own mode back.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+#if defined(__x86_64__)
+  // <cfenv> would also save the x87 unit, which takes longer than a tiny call's arithmetic.
+  DefaultFloatMode() : saved_(_mm_getcsr()) { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultFloatMode() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+#else
+  DefaultFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+
+ private:
+  std::fenv_t saved_{};
+#endif
+};
+
+/// Calls work(index, worker) for each index below `count`. Workers draw indices in order and never wait for each other.
+template <class Work>
+void parallel_for(Executor& executor, int workers, int64_t count, const Work& work) {
+  struct Queue {
+    alignas(64) std::atomic<int64_t> next;
+    int64_t count;
+    const Work& work;
+  } queue{0, count, work};
+  const Executor::Job drain = [](void* context, int worker) {
+    Queue& shared = *static_cast<Queue*>(context);
+    const DefaultFloatMode mode;
+    for (int64_t index = 0; (index = shared.next.fetch_add(1, std::memory_order_relaxed)) < shared.count;) {
+      shared.work(index, worker);
+    }
+  };
+  workers > 1 && count > 1 ? executor.run(workers, drain, &queue) : drain(&queue, 0);
+}
+
+/// Calls work(range) for pieces of `count` things that each take about `nanoseconds`.
+template <class Work>
+void parallel_ranges(Executor& executor, int64_t count, double nanoseconds, const Work& work) {
+  constexpr double kPieceNanoseconds = 20000;
+  const auto piece = static_cast<int64_t>(kPieceNanoseconds / std::max(nanoseconds, 1.0)) + 1;
+  const int64_t pieces = ceil_div(count, piece);
+  const auto workers = static_cast<int>(pieces > 1 ? std::min<int64_t>(pieces, executor.workers()) : 1);
+  parallel_for(executor, workers, pieces, [&](int64_t index, int /*worker*/) {
+    work(Range{index * piece, std::min((index + 1) * piece, count)});
+  });
+}
+
+}  // namespace fourstroke::cpu

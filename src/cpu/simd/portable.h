@@ -1,0 +1,42 @@
+// The compiler's own vectors, for any CPU. This header also states what each instruction set has to provide.
+#pragma once
+
+#include "core/numbers.h"
+#include "cpu/simd/target.h"
+
+FOURSTROKE_ISA_BEGIN
+
+inline constexpr int kLanes = 4;
+/// The many-row microkernel holds kTileRows x 2 vectors of sums; x86-64 has 16 registers.
+inline constexpr int kTileRows = 4;
+
+using Vec = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
+
+FOURSTROKE_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+/// Either operand may come back if one is NaN.
+FOURSTROKE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+FOURSTROKE_INLINE Ints load_uint16(const std::byte* from) {
+  using Narrow = std::uint16_t __attribute__((vector_size(8)));
+  return __builtin_convertvector(read<Narrow>(from), Ints);
+}
+
+/// Each lane holds 0 to 65535.
+FOURSTROKE_INLINE void store_uint16(std::byte* to, Ints value) {
+  using Narrow = std::uint16_t __attribute__((vector_size(8)));
+  write(to, __builtin_convertvector(value, Narrow));
+}
+
+FOURSTROKE_INLINE Vec load_float16(const std::byte* from) {
+  Vec value{};
+  for (std::int64_t lane = 0; lane < kLanes; ++lane)
+    value[lane] = float16_to_float(read<std::uint16_t>(from + 2 * lane));
+  return value;
+}
+
+FOURSTROKE_INLINE void store_float16(std::byte* to, Vec value) {
+  for (std::int64_t lane = 0; lane < kLanes; ++lane) write(to + 2 * lane, float_to_float16(value[lane]));
+}
+
+FOURSTROKE_ISA_END

@@ -1,0 +1,62 @@
+// One work item in the hands of one worker, and the kernels that each instruction set provides for it.
+#pragma once
+
+#include <span>
+
+#include "core/operands.h"
+#include "plan/cpu/plan.h"
+
+namespace fourstroke::cpu {
+
+struct Row {
+  int64_t query = 0;
+  int64_t head = 0;  ///< The query head.
+};
+
+struct Task {
+  const Problem& problem;
+  const Operands& operands;
+  const Plan& plan;
+  const WorkItem& item;
+  const Sequence& sequence;
+  float* partials;
+  std::byte* scratch;
+
+  template <class T = float>
+  [[nodiscard]] T* buffer(int64_t ScratchLayout::*name) const {
+    return reinterpret_cast<T*>(scratch + plan.scratch.*name);
+  }
+
+  [[nodiscard]] Row row(int64_t kv_head, int64_t index) const {
+    return {index / problem.group, kv_head * problem.group + index % problem.group};
+  }
+
+  /// One row's unnormalized output over one part of its keys. Its softmax state closes the row.
+  [[nodiscard]] float* partial(int64_t part, int64_t kv_head, int64_t row) const {
+    const int64_t head = part * item.kv_heads.size() + kv_head - item.kv_heads.begin;
+    const int64_t index = head * item.rows.size() + row - item.rows.begin;
+    return partials + plan.splits[item.split].offset + index * row_pitch(problem.v_head_dim);
+  }
+};
+
+/// Finished results over disjoint keys, and where their merge goes.
+struct Merge {
+  std::span<const Heads> outs;
+  std::span<const Table> lses;
+  MutableHeads out;
+  MutableTable lse;
+};
+
+struct Kernels {
+  int lanes;
+  void (*few_rows)(const Task&);
+  void (*many_rows)(const Task&);
+  void (*merge_parts)(const Task&);
+  /// Tokens are numbered through the whole batch.
+  void (*merge_tokens)(const Merge&, Range tokens);
+  /// The ceilings that benchmarks compare with. Each returns a value that depends on all of its work.
+  float (*spin_fma)(int64_t flops);
+  float (*read_memory)(std::span<const std::byte> memory);
+};
+
+}  // namespace fourstroke::cpu

@@ -1,0 +1,52 @@
+// The default executor. OpenMP is what PyTorch uses too, so inside it there is one pool, not two that fight.
+#include <omp.h>
+#include <pthread.h>
+
+#include "core/checks.h"
+#include "cpu/cpu_quota.h"
+#include "cpu/parallel.h"
+
+namespace fourstroke {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+std::atomic<int> chosen_threads = 0;
+
+#ifndef KMP_VERSION_MAJOR
+// A forked child inherits GNU OpenMP's record of its threads but not the threads, and would wait for them forever.
+// Ending the pool just before the fork lets both processes start a new one. LLVM's runtime sees to this itself.
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork([] { omp_pause_resource(omp_pause_soft, omp_get_initial_device()); }, nullptr, nullptr);
+#endif
+
+class OpenMpExecutor final : public Executor {
+ public:
+  [[nodiscard]] int workers() const override { return get_num_threads(); }
+
+  /// Always asks for the whole team: GNU OpenMP ends the threads that a smaller one leaves out. It may get fewer.
+  void run(int count, Job job, void* context) override {
+#pragma omp parallel for schedule(static, 1) num_threads(workers())
+    for (int worker = 0; worker < count; ++worker) job(context, worker);
+  }
+};
+
+}  // namespace
+
+void set_num_threads(int count) {
+  check_between("the number of threads", count, 1, kMaxThreads);
+  chosen_threads = count;
+}
+
+int get_num_threads() {
+  if (const int chosen = chosen_threads; chosen > 0) return chosen;
+  static const int quota = cpu::cpu_quota().value_or(kMaxThreads);
+  return std::min(omp_get_max_threads(), quota);
+}
+
+Executor& cpu::default_executor() {
+  static OpenMpExecutor executor;
+  return executor;
+}
+
+}  // namespace fourstroke

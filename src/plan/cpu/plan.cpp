@@ -1,0 +1,224 @@
+// Two kinds of decision are kept apart here. Those that change rounding (kernel, key blocks, split points) look at one
+// sequence alone, so that its bits never depend on the batch or the threads. Those that do not (rows and heads in an
+// item, workers) are free to chase balance.
+#include "plan/cpu/plan.h"
+
+#include <cmath>
+
+#include "core/visibility.h"
+#include "plan/cpu/workspace.h"
+#include "plan/overrides.h"
+
+namespace fourstroke::cpu {
+namespace {
+
+constexpr int64_t kMaxItemRows = 256;           // Widening a key block then costs about 1% of its products.
+constexpr int64_t kItemStateBytes = 288 << 10;  // Q and O of an item share a 512 KiB L2 with one key block.
+constexpr int64_t kWideRow = 512;               // Beyond this D + Dv, a full key block would crowd them out.
+constexpr int kFewRowsBlockKv = 32;             // One block is prefetched while the one before it is used.
+constexpr int64_t kHeadRunBytes = 2048;         // Interleaved heads are read together in runs of this size.
+constexpr int64_t kEnoughItems = 64;            // One sequence is split until it can occupy this many workers,
+constexpr Range kSplitKeys{256, 1024};          // into quarters within these bounds, or more keys if it is very long.
+constexpr int64_t kSplitKeysPerRow = 8;         // Partial results then stay below an eighth of the K/V that they cover.
+constexpr double kItemsPerWorker = 3;           // The last item to end then leaves little idle time.
+constexpr double kWakeNanoseconds = 8000;       // Less work than this is not worth another thread.
+constexpr double kRowOverheadKeys = 12;         // Packing and writing a row costs as much as this many keys.
+constexpr double kMaxItems = 1 << 24;
+
+struct Forced {
+  std::optional<Kernel> kernel;
+  std::optional<int64_t> block_q, block_kv, heads_per_task, kv_splits;
+};
+
+Forced read_overrides(const Overrides& overrides) {
+  if (overrides.empty()) return {};
+  check_override_names(overrides, {"kernel", "block_q", "block_kv", "heads_per_task", "kv_splits"});
+  Forced forced{{},
+                integer_override(overrides, "block_q", 1, kMaxItemRows),
+                integer_override(overrides, "block_kv", 32, kMaxBlockKv),
+                integer_override(overrides, "heads_per_task", 1, kMaxItemRows),
+                integer_override(overrides, "kv_splits", 1, 1024)};
+  if (const auto kernel = choice_override(overrides, "kernel", {"few_rows", "many_rows"})) {
+    forced.kernel = *kernel == "few_rows" ? Kernel::few_rows : Kernel::many_rows;
+  }
+  if (forced.block_kv && *forced.block_kv % 32 != 0)
+    fail("block_kv is ", *forced.block_kv, "; expected a multiple of 32");
+  return forced;
+}
+
+/// How one sequence is cut.
+struct Cut {
+  Kernel kernel = Kernel::many_rows;
+  int64_t run_rows = 0;  ///< Rows that may share an item: all, or one token's if each token has its own keys.
+  int64_t item_rows = 0, item_heads = 1;
+  Range keys;  ///< Split from here on; keys that keep_first adds go to the first part.
+  int64_t part_keys = 1, parts = 1;
+  double nanoseconds = 0;
+};
+
+class Planner {
+ public:
+  Planner(const Problem& problem, const Chip& chip, const Overrides& overrides)
+      : problem_(problem), chip_(chip), forced_(read_overrides(overrides)) {
+    plan_.chip = chip;
+    plan_.few_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(kFewRowsBlockKv));
+    plan_.many_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(widths() > kWideRow ? 64 : kMaxBlockKv));
+  }
+
+  Plan finish() && {
+    std::vector<Cut> cuts;
+    cuts.reserve(problem_.sequences.size());
+    double nanoseconds = 0;
+    for (const Sequence& sequence : problem_.sequences) nanoseconds += cuts.emplace_back(cut(sequence)).nanoseconds;
+    const double workers = std::clamp(std::floor(nanoseconds / kWakeNanoseconds), 1.0, 1.0 * chip_.workers);
+
+    double items = 0;
+    for (int64_t index = 0; index < problem_.batch(); ++index) {
+      if (workers > 1) shrink_items(problem_.sequences[index], cuts[index], nanoseconds / workers / kItemsPerWorker);
+      items += count_items(problem_.sequences[index], cuts[index]);
+    }
+    if (items > kMaxItems) fail("the call needs ", items, " work items; the limit is 2^24, so pass fewer queries");
+    plan_.items.reserve(static_cast<std::size_t>(items));
+    for (int64_t index = 0; index < problem_.batch(); ++index) add_sequence(index, cuts[index]);
+    std::stable_sort(plan_.items.begin(), plan_.items.end(),
+                     [](const WorkItem& a, const WorkItem& b) { return a.nanoseconds > b.nanoseconds; });
+    plan_.workers = static_cast<int>(std::min(workers, items));
+    lay_out_workspace(problem_, partial_floats_, plan_);
+    return std::move(plan_);
+  }
+
+ private:
+  [[nodiscard]] int64_t widths() const { return problem_.head_dim + problem_.v_head_dim; }
+  [[nodiscard]] int64_t key_bytes() const {
+    return (problem_.v_is_view_of_k ? problem_.head_dim : widths()) * size_of(problem_.dtype);
+  }
+  [[nodiscard]] double flops(double rows, double keys) const { return 2 * rows * keys * static_cast<double>(widths()); }
+
+  [[nodiscard]] double item_nanoseconds(int64_t rows, double keys) const {
+    return std::max(flops(static_cast<double>(rows), keys + kRowOverheadKeys) / chip_.flops(),
+                    keys * static_cast<double>(key_bytes()) / Chip::kReadBytes);
+  }
+
+  /// How many of `keys` the middle query sees, which is about what the average query does.
+  [[nodiscard]] double typical_keys(const Sequence& sequence, Range queries, Range keys) const {
+    if (problem_.indices) return static_cast<double>(keys.size());
+    const VisibleKeys seen = seen_by(problem_, sequence, (queries.begin + queries.end) / 2);
+    return static_cast<double>(VisibleKeys{intersect(seen.kept, keys), intersect(seen.near, keys)}.count());
+  }
+
+  [[nodiscard]] Cut cut(const Sequence& sequence) const {
+    Cut cut;
+    const int64_t rows = sequence.q_len * problem_.group;
+    if (rows == 0) return cut;
+    cut.run_rows = problem_.indices ? problem_.group : rows;
+    // A panel costs the same however few of its lanes hold rows.
+    const int64_t few = chip_.panel_rows() * 3 / 4;
+    cut.kernel = forced_.kernel.value_or(cut.run_rows <= few ? Kernel::few_rows : Kernel::many_rows);
+    const int64_t fitting = std::max<int64_t>(round_down(kItemStateBytes / (4 * widths()), 32), 32);
+    const int64_t most_rows = cut.kernel == Kernel::few_rows ? few : std::min(fitting, kMaxItemRows);
+    cut.item_rows = std::min(cut.run_rows, forced_.block_q.value_or(most_rows));
+    if (cut.kernel == Kernel::few_rows) {
+      const int64_t side_by_side = ceil_div(kHeadRunBytes, problem_.head_dim * size_of(problem_.dtype));
+      cut.item_heads = std::min({forced_.heads_per_task.value_or(problem_.heads_interleaved ? side_by_side : 1),
+                                 problem_.kv_heads, kMaxItemRows / round_up(cut.item_rows, kGroupRows)});
+    }
+    split_keys(sequence, cut);
+    const double keys = typical_keys(sequence, {0, sequence.q_len}, {0, cut.keys.end});
+    cut.nanoseconds = item_nanoseconds(cut.run_rows, keys) * static_cast<double>(problem_.kv_heads) *
+                      static_cast<double>(rows) / static_cast<double>(cut.run_rows);
+    return cut;
+  }
+
+  void split_keys(const Sequence& sequence, Cut& cut) const {
+    const VisibleKeys seen = seen_by_any(problem_, sequence, {0, sequence.q_len});
+    cut.keys = problem_.indices ? Range{0, problem_.indices_per_query} : seen.near.empty() ? seen.kept : seen.near;
+    if (!problem_.indices && !seen.kept.empty()) cut.keys.end = std::max(cut.keys.end, seen.kept.end);
+    if (cut.keys.empty()) {
+      cut.keys = {};
+      return;
+    }
+    const int block = plan_.block_kv(cut.kernel);
+    cut.keys.begin = round_down(cut.keys.begin, block);
+    const int64_t length = cut.keys.size();
+    // The few-row kernel may take all heads in one item, so its heads are not counted on to occupy workers.
+    const int64_t items = ceil_div(sequence.q_len * problem_.group, cut.item_rows) *
+                          (cut.kernel == Kernel::few_rows ? 1 : std::min(problem_.kv_heads, kEnoughItems));
+    // A list of indices may be padded to any length, which must not move its split points.
+    const int64_t wanted = problem_.indices ? (items < kEnoughItems ? kSplitKeys.end : length)
+                                            : std::max(std::clamp(length / 4, kSplitKeys.begin, kSplitKeys.end),
+                                                       ceil_div(length, ceil_div(kEnoughItems, items)));
+    const int64_t least = std::max(wanted, kSplitKeysPerRow * std::min(cut.run_rows, kMaxLength));
+    cut.part_keys = round_up(forced_.kv_splits ? ceil_div(length, *forced_.kv_splits) : least, block);
+    cut.parts = ceil_div(length, cut.part_keys);
+  }
+
+  [[nodiscard]] double count_items(const Sequence& sequence, const Cut& cut) const {
+    if (cut.run_rows == 0) return 0;
+    const int64_t tiles = sequence.q_len * problem_.group / cut.run_rows * ceil_div(cut.run_rows, cut.item_rows);
+    return static_cast<double>(tiles) * static_cast<double>(ceil_div(problem_.kv_heads, cut.item_heads) * cut.parts);
+  }
+
+  void shrink_items(const Sequence& sequence, Cut& cut, double longest) const {
+    while (cut.nanoseconds > longest * count_items(sequence, cut)) {
+      if (cut.item_heads > 1 && !forced_.heads_per_task) {
+        cut.item_heads = ceil_div(cut.item_heads, 2);
+      } else if (cut.kernel == Kernel::many_rows && cut.item_rows > chip_.panel_rows() && !forced_.block_q) {
+        cut.item_rows = round_up(cut.item_rows / 2, chip_.panel_rows());
+      } else {
+        return;
+      }
+    }
+  }
+
+  void add_sequence(int64_t index, const Cut& cut) {
+    const int64_t rows = problem_.sequences[index].q_len * problem_.group;
+    for (int64_t head = 0; head < problem_.kv_heads && rows > 0; head += cut.item_heads) {
+      for (int64_t run = 0; run < rows; run += cut.run_rows) {
+        for (int64_t row = run; row < run + cut.run_rows; row += cut.item_rows) {
+          add_parts({.sequence = index,
+                     .kv_heads = {head, std::min(head + cut.item_heads, problem_.kv_heads)},
+                     .rows = {row, std::min(row + cut.item_rows, run + cut.run_rows)},
+                     .keys = {},
+                     .kernel = cut.kernel},
+                    cut);
+        }
+      }
+    }
+  }
+
+  void add_parts(WorkItem item, const Cut& cut) {
+    const Sequence& sequence = problem_.sequences[item.sequence];
+    const auto heads = static_cast<double>(item.kv_heads.size());
+    if (cut.parts > 1) {
+      item.split = static_cast<int32_t>(plan_.splits.size());
+      plan_.splits.push_back({cut.parts, partial_floats_});
+      partial_floats_ += cut.parts * item.kv_heads.size() * item.rows.size() * row_pitch(problem_.v_head_dim);
+    }
+    for (; item.part < cut.parts; ++item.part) {
+      const int64_t begin = cut.keys.begin + item.part * cut.part_keys;
+      item.keys = {item.part == 0 ? 0 : begin, std::min(begin + cut.part_keys, cut.keys.end)};
+      const double keys = typical_keys(sequence, queries_of(problem_, item.rows), item.keys);
+      item.nanoseconds = static_cast<float>(heads * item_nanoseconds(item.rows.size(), keys));
+      plan_.items.push_back(item);
+      plan_.flops += heads * flops(static_cast<double>(item.rows.size()), keys);
+      // K and V come from memory once; the items of earlier rows find them in a cache.
+      if (problem_.indices || item.rows.end == sequence.q_len * problem_.group) {
+        plan_.kv_bytes += heads * keys * static_cast<double>(key_bytes());
+      }
+    }
+  }
+
+  const Problem& problem_;
+  Chip chip_;
+  Forced forced_;
+  Plan plan_;
+  int64_t partial_floats_ = 0;
+};
+
+}  // namespace
+
+Plan make_plan(const Problem& problem, const Chip& chip, const Overrides& overrides) {
+  return Planner(problem, chip, overrides).finish();
+}
+
+}  // namespace fourstroke::cpu

@@ -1,0 +1,85 @@
+// Cuts a problem into work items for CPU threads. A pure function of the problem and the chip.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/problem.h"
+
+namespace fourstroke::cpu {
+
+struct Chip {
+  const char* isa = "";
+  int lanes = 0;  ///< Floats in a vector.
+  int workers = 0;
+
+  /// The many-row kernel holds one row in each lane of two vectors.
+  [[nodiscard]] int panel_rows() const { return 2 * lanes; }
+  /// Nominal figures for one core, per nanosecond. They weigh items against each other and give the estimate.
+  [[nodiscard]] double flops() const { return 11.0 * lanes; }
+  static constexpr double kReadBytes = 15;
+};
+
+enum class Kernel : std::uint8_t { few_rows, many_rows };
+
+inline constexpr int kMaxBlockKv = 128;
+/// The few-row kernel takes rows in groups of up to this many, which share each load of K and V.
+inline constexpr int kGroupRows = 4;
+
+struct WorkItem {
+  int64_t sequence = 0;
+  Range kv_heads;
+  Range rows;
+  Range keys;  ///< With indices: places in the query's sorted list of keys.
+  Kernel kernel = Kernel::many_rows;
+  int32_t split = -1;  ///< Its entry in Plan::splits, if other items hold the rest of its rows' keys.
+  int32_t part = 0;
+  float nanoseconds = 0;
+};
+
+/// Items that differ only in their keys. Whichever ends last merges their partial results.
+struct Split {
+  int64_t parts = 0;
+  int64_t offset = 0;  ///< In floats from the start of all partial results.
+};
+
+/// Floats from one buffered row to the next: whole vectors of any width, and an odd number of cache lines, so that a
+/// column of rows spreads over all cache sets.
+constexpr int64_t row_pitch(int64_t width) { return round_up(width, 32) + 16; }
+
+/// Byte offsets of one worker's buffers.
+struct ScratchLayout {
+  int64_t queries = 0, accumulators = 0, row_max = 0, row_sum = 0;
+  int64_t keys = 0, values = 0;
+  int64_t scores = 0, weights = 0, bias = 0;
+  int64_t rows = 0;  ///< A panel's rows in plain order, on their way in or out.
+  int64_t chosen_keys = 0;
+  int64_t bytes = 0;
+};
+
+struct Plan {
+  Chip chip;
+  int workers = 0;
+  int few_rows_block_kv = 0, many_rows_block_kv = 0;
+  std::vector<WorkItem> items;  ///< Longest first.
+  std::vector<Split> splits;
+
+  // The workspace: a counter for each split, the partial results, then each worker's scratch.
+  int64_t partials_offset = 0, scratch_offset = 0;
+  ScratchLayout scratch;
+  int64_t workspace_bytes = 0;
+
+  // The roofline.
+  double flops = 0, kv_bytes = 0;
+
+  [[nodiscard]] int block_kv(Kernel kernel) const {
+    return kernel == Kernel::few_rows ? few_rows_block_kv : many_rows_block_kv;
+  }
+};
+
+Plan make_plan(const Problem& problem, const Chip& chip, const Overrides& overrides);
+
+std::string to_json(const Problem& problem, const Plan& plan);
+std::string report(const Problem& problem, const Plan& plan);
+
+}  // namespace fourstroke::cpu

@@ -1,0 +1,96 @@
+// Describes a CPU plan, as JSON for programs and as Markdown for people.
+#include <functional>
+#include <queue>
+
+#include "plan/cpu/plan.h"
+#include "plan/json.h"
+
+namespace fourstroke::cpu {
+namespace {
+
+/// Sizes are the largest among the items.
+struct Summary {
+  std::string kernel = "none";
+  int64_t block_q = 0, block_kv = 0, heads_per_task = 0, kv_splits = 1;
+  const char* regime = "";
+  double estimated_us = 0;
+  double imbalance = 1;  ///< The busiest worker's time over the mean.
+};
+
+std::string kernel_names(const Plan& plan) {
+  const auto few = std::count_if(plan.items.begin(), plan.items.end(),
+                                 [](const WorkItem& item) { return item.kernel == Kernel::few_rows; });
+  return few == 0 ? "many_rows" : few == std::ssize(plan.items) ? "few_rows" : "many_rows+few_rows";
+}
+
+Summary summarize(const Plan& plan) {
+  Summary summary;
+  summary.regime = plan.flops / plan.chip.flops() >= plan.kv_bytes / Chip::kReadBytes ? "compute" : "memory";
+  if (plan.items.empty()) return summary;
+  summary.kernel = kernel_names(plan);
+  std::priority_queue<double, std::vector<double>, std::greater<>> free_at({}, std::vector<double>(plan.workers));
+  double total = 0;
+  double end = 0;
+  for (const WorkItem& item : plan.items) {
+    summary.block_q = std::max(summary.block_q, item.rows.size());
+    summary.block_kv = std::max<int64_t>(summary.block_kv, plan.block_kv(item.kernel));
+    summary.heads_per_task = std::max(summary.heads_per_task, item.kv_heads.size());
+    summary.kv_splits = std::max<int64_t>(summary.kv_splits, item.part + 1);
+    const double done = free_at.top() + item.nanoseconds;
+    free_at.pop();
+    free_at.push(done);
+    end = std::max(end, done);
+    total += item.nanoseconds;
+  }
+  summary.estimated_us = end / 1000;
+  summary.imbalance = end * plan.workers / total;
+  return summary;
+}
+
+}  // namespace
+
+std::string to_json(const Problem& /*problem*/, const Plan& plan) {
+  const Summary summary = summarize(plan);
+  return JsonObject()
+      .add("version", 1)
+      .add("target", "cpu")
+      .add("isa", plan.chip.isa)
+      .add("kernel", summary.kernel)
+      .add("block_q", summary.block_q)
+      .add("block_kv", summary.block_kv)
+      .add("heads_per_task", summary.heads_per_task)
+      .add("m_eff", summary.block_q)
+      .add("tasks", plan.items.size())
+      .add("cores_used", plan.workers)
+      .add("kv_splits", summary.kv_splits)
+      .add("workspace_bytes", plan.workspace_bytes)
+      .add("regime", summary.regime)
+      .add("estimated_us", summary.estimated_us)
+      .add("imbalance", summary.imbalance)
+      .text();
+}
+
+std::string report(const Problem& problem, const Plan& plan) {
+  const Summary summary = summarize(plan);
+  const auto row = [](const char* name, const auto& value, const auto&... meaning) {
+    return concat("| ", name, " | ", value, " | ", meaning..., " |\n");
+  };
+  return concat("# Plan for the CPU (", plan.chip.isa, ")\n\nq ", problem.q_shape, ", k ", problem.k_shape, ", v ",
+                problem.v_shape, ", ", name_of(problem.dtype), ", layout ", name_of(problem.layout),
+                problem.causal ? ", causal" : "", "\n\n| decision | value | meaning |\n|---|---|---|\n") +
+         row("kernel", summary.kernel, "vector lanes hold rows (many_rows) or the head dimension (few_rows)") +
+         row("block_q", summary.block_q, "rows in a task; each token has ", problem.group, " for a KV head") +
+         row("block_kv", summary.block_kv, "keys in a tile") +
+         row("heads_per_task", summary.heads_per_task, "KV heads that a task reads together") +
+         row("kv_splits", summary.kv_splits, "tasks that share one row's keys") +
+         row("tasks", plan.items.size(), "drawn longest first") +
+         row("cores_used", plan.workers, "of ", plan.chip.workers, "; the busiest has ", std::setprecision(3),
+             summary.imbalance, " times the mean") +
+         row("workspace_bytes", plan.workspace_bytes, "memory beyond inputs and output") +
+         row("regime", summary.regime, std::setprecision(3), plan.flops / 1e9, " GFLOP over ", plan.kv_bytes / 1e6,
+             " MB of K and V") +
+         row("estimated_us", std::llround(summary.estimated_us), "an estimate, for nominal cores of ",
+             plan.chip.flops(), " GFLOP/s and ", Chip::kReadBytes, " GB/s, without the savings of masks");
+}
+
+}  // namespace fourstroke::cpu
