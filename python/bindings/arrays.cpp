@@ -1,0 +1,142 @@
+#include "arrays.h"
+
+namespace fourstroke::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+struct DlpackType {
+  DType dtype;
+  Code code;
+
+  [[nodiscard]] nb::dlpack::dtype description() const {
+    return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
+  }
+};
+
+constexpr DlpackType kDlpackTypes[] = {
+    {DType::float32, Code::Float}, {DType::float16, Code::Float}, {DType::bfloat16, Code::Bfloat},
+    {DType::float64, Code::Float}, {DType::boolean, Code::Bool},  {DType::int32, Code::Int},
+    {DType::int64, Code::Int},
+};
+
+/// Parts of fourstroke._arrays, which knows the frameworks. They live as long as the interpreter.
+struct {
+  nb::handle ndarray, numpy_dtypes, exported, empty, as_result;
+} helpers;
+
+[[noreturn]] void refuse_dtype(const char* name, nb::handle array) {
+  fail<TypeError>(name, " is ", nb::str(nb::getattr(array, "dtype", nb::str("of an unknown type"))).c_str(),
+                  "; expected float32, float16 or bfloat16 for values, bool for masks, and int32 or int64 for indices");
+}
+
+MutableTensor with_rank(const char* name, int64_t rank) {
+  if (rank > kMaxRank) fail(name, " has ", rank, " axes; expected at most ", kMaxRank);
+  MutableTensor tensor;
+  tensor.rank = static_cast<int>(rank);
+  return tensor;
+}
+
+/// NumPy itself cannot export the types of ml_dtypes.
+nb::ndarray<nb::array_api> to_dlpack(nb::handle array) {
+  Arrays arrays;
+  const MutableTensor tensor = arrays.write("array", array);
+  const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.begin() + tensor.rank);
+  return {tensor.data, shape.size(),          shape.data(),
+          array,       tensor.strides.data(), kDlpackTypes[static_cast<int>(tensor.dtype)].description()};
+}
+
+}  // namespace
+
+Arrays::~Arrays() {
+  for (Py_buffer& buffer : buffers_) PyBuffer_Release(&buffer);
+}
+
+MutableTensor Arrays::view(const char* name, nb::handle array, bool writable) {
+  if (nb::isinstance(array, helpers.ndarray)) return view_numpy(name, array, writable);
+  const nb::object exported = helpers.exported(name, array, writable);
+  if (nb::isinstance(exported, helpers.ndarray)) return view_numpy(name, exported, writable);
+  const MutableTensor tensor = view_dlpack(name, exported, writable);
+  for (const DlpackType& type : kDlpackTypes) {
+    if (type.description() != imports_.back().dtype()) continue;
+    MutableTensor typed = tensor;
+    typed.dtype = type.dtype;
+    return typed;
+  }
+  refuse_dtype(name, array);
+}
+
+/// By the buffer protocol without a format string, which the types of ml_dtypes do not have.
+MutableTensor Arrays::view_numpy(const char* name, nb::handle array, bool writable) {
+  const nb::handle code = PyDict_GetItem(helpers.numpy_dtypes.ptr(), nb::getattr(array, "dtype").ptr());
+  if (!code.is_valid()) refuse_dtype(name, array);
+  Py_buffer& buffer = buffers_.emplace_back();
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  if (writable && buffer.readonly != 0) fail(name, " is read-only; expected an array that can be written");
+  MutableTensor tensor = with_rank(name, buffer.ndim);
+  tensor.data = buffer.buf;
+  tensor.dtype = static_cast<DType>(nb::cast<int>(code));
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    tensor.shape[axis] = buffer.shape[axis];
+    tensor.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+    if (buffer.shape[axis] > 1 && buffer.strides[axis] % buffer.itemsize != 0) {
+      fail(name, " has a stride of ", buffer.strides[axis], " bytes; expected a multiple of ", buffer.itemsize);
+    }
+  }
+  return tensor;
+}
+
+MutableTensor Arrays::view_dlpack(const char* name, nb::handle producer, bool writable) {
+  nb::ndarray<nb::ro>& array = imports_.emplace_back();
+  if (nb::ndarray<> mutable_array; writable && nb::try_cast(producer, mutable_array, false)) {
+    array = nb::ndarray<nb::ro>(mutable_array);
+  } else if (writable || !nb::try_cast(producer, array, false)) {
+    fail<TypeError>(name, " offers no ", writable ? "writable " : "", "view of its memory through DLPack");
+  }
+  if (array.device_type() != nb::device::cpu::value && array.device_type() != nb::device::cuda_host::value) {
+    fail(name, " is on DLPack device type ", array.device_type(), "; expected the CPU");
+  }
+  MutableTensor tensor = with_rank(name, static_cast<int64_t>(array.ndim()));
+  tensor.data = const_cast<void*>(array.data());
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    tensor.shape[axis] = static_cast<int64_t>(array.shape(axis));
+    tensor.strides[axis] = array.stride(axis);
+  }
+  return tensor;
+}
+
+nb::object new_array(nb::handle like, const Shape& shape, DType dtype) {
+  nb::list extents;
+  for (int axis = 0; axis < shape.rank; ++axis) extents.append(shape.extents[axis]);
+  return helpers.empty(like, extents, name_of(dtype));
+}
+
+nb::object as_result(nb::handle like, nb::handle array) { return helpers.as_result(like, array); }
+
+Results::Results(Arrays& arrays, nb::handle like, nb::handle out, const Shape& shape, DType dtype,
+                 const std::optional<Shape>& lse_shape)
+    : like_(like), given_(!out.is_none()), out_(given_ ? nb::borrow(out) : new_array(like, shape, dtype)) {
+  outputs_.out = arrays.write("out", out_);
+  if (!lse_shape) return;
+  lse_ = new_array(like, *lse_shape, DType::float32);
+  outputs_.lse = arrays.write("lse", lse_);
+}
+
+nb::object Results::to_python() const {
+  const nb::object out = given_ ? out_ : as_result(like_, out_);
+  return lse_.is_valid() ? nb::make_tuple(out, as_result(like_, lse_)) : out;
+}
+
+void bind_arrays(nb::module_& module) {
+  const nb::module_ arrays = nb::module_::import_("fourstroke._arrays");
+  const auto keep = [&](const char* name) { return nb::getattr(arrays, name).release(); };
+  nb::dict numpy_dtypes;
+  for (const DlpackType& type : kDlpackTypes) {
+    numpy_dtypes[arrays.attr("numpy_dtype")(name_of(type.dtype))] = static_cast<int>(type.dtype);
+  }
+  helpers = {nb::getattr(nb::module_::import_("numpy"), "ndarray").release(), numpy_dtypes.release(), keep("exported"),
+             keep("empty"), keep("as_result")};
+  module.def("to_dlpack", to_dlpack);
+}
+
+}  // namespace fourstroke::python

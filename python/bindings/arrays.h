@@ -1,0 +1,61 @@
+// Views of Python arrays, without copies and without linking any framework.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "core/checks.h"
+#include "fourstroke/attention.h"
+
+namespace fourstroke::python {
+
+namespace nb = nanobind;
+
+/// Keeps the arrays that it has viewed alive and in place. Needs the GIL, also to be destroyed.
+class Arrays {
+ public:
+  Arrays() = default;
+  Arrays(const Arrays&) = delete;
+  Arrays& operator=(const Arrays&) = delete;
+  ~Arrays();
+
+  Tensor read(const char* name, nb::handle array) { return view(name, array, false); }
+  MutableTensor write(const char* name, nb::handle array) { return view(name, array, true); }
+
+ private:
+  MutableTensor view(const char* name, nb::handle array, bool writable);
+  MutableTensor view_numpy(const char* name, nb::handle array, bool writable);
+  MutableTensor view_dlpack(const char* name, nb::handle producer, bool writable);
+
+  std::deque<Py_buffer> buffers_;
+  std::vector<nb::ndarray<nb::ro>> imports_;
+};
+
+/// An uninitialized array for a result. Once it is filled, as_result() gives it the type of `like`.
+nb::object new_array(nb::handle like, const Shape& shape, DType dtype);
+nb::object as_result(nb::handle like, nb::handle array);
+
+/// The outputs of a call: `out` if the caller gave one, and new arrays for the rest.
+class Results {
+ public:
+  Results(Arrays& arrays, nb::handle like, nb::handle out, const Shape& shape, DType dtype,
+          const std::optional<Shape>& lse_shape);
+
+  [[nodiscard]] const Outputs& outputs() const { return outputs_; }
+  /// out, or (out, lse).
+  [[nodiscard]] nb::object to_python() const;
+
+ private:
+  nb::handle like_;
+  bool given_;
+  nb::object out_, lse_;
+  Outputs outputs_;
+};
+
+void bind_arrays(nb::module_& module);
+
+}  // namespace fourstroke::python

@@ -1,0 +1,68 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include "api/call.h"
+#include "api/merge.h"
+#include "module.h"
+#include "options.h"
+
+namespace fourstroke::python {
+namespace {
+
+nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle return_lse,
+                  const nb::dict& keywords) {
+  Arrays arrays;
+  const Tensor queries = arrays.read("q", q);
+  const Tensor keys = arrays.read("k", k);
+  const Tensor values = arrays.read("v", v);
+  const Call call(queries, keys, values, read_options(keywords, arrays));
+  const Problem& problem = call.problem();
+  const Results results(arrays, q, out, problem.out_shape(), problem.dtype,
+                        read_flag("return_lse", return_lse) ? std::optional(problem.lse_shape()) : std::nullopt);
+  {
+    const nb::gil_scoped_release unlocked;
+    call.run(bind(problem, queries, keys, values, results.outputs()));
+  }
+  return results.to_python();
+}
+
+nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle layout_name) {
+  Arrays arrays;
+  std::vector<Tensor> out_tensors;
+  std::vector<Tensor> lse_tensors;
+  for (const nb::handle out : outs) out_tensors.push_back(arrays.read("one of outs", out));
+  for (const nb::handle lse : lses) lse_tensors.push_back(arrays.read("one of lses", lse));
+  const Layout layout = read_layout(layout_name);
+  const MergeShapes shapes = check_merge(out_tensors, lse_tensors, layout);
+  const nb::object like = outs[0];
+  const Results results(arrays, like, nb::none(), shapes.out, out_tensors[0].dtype, shapes.lse);
+  {
+    const nb::gil_scoped_release unlocked;
+    merge(out_tensors, lse_tensors, results.outputs(), layout);
+  }
+  return results.to_python();
+}
+
+/// The plan's JSON and its report. A C++ Plan would outlive the arrays that its options view.
+std::pair<std::string, std::string> describe_plan(nb::handle q, nb::handle k, nb::handle v, nb::handle target,
+                                                  const Overrides& overrides, const nb::dict& keywords) {
+  Arrays arrays;
+  const Tensor queries = arrays.read("q", q);
+  const Tensor keys = arrays.read("k", k);
+  const Tensor values = arrays.read("v", v);
+  const std::string chip(target.is_none() ? "" : read_text("target", target));
+  const Plan planned = plan(queries, keys, values, read_options(keywords, arrays), chip, overrides);
+  return {planned.to_json(), planned.report()};
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  const auto any = nb::arg().none();
+  module.def("attention", attend, any, any, any, any, any, nb::arg());
+  module.def("merge", merge_results, nb::arg(), nb::arg(), any);
+  module.def("plan", describe_plan, any, any, any, any, nb::arg(), nb::arg());
+}
+
+}  // namespace fourstroke::python

@@ -1,0 +1,66 @@
+// fourstroke._core. Private: the package wraps it, and _core.pyi describes it.
+#include "module.h"
+
+#include "cpu/ceilings.h"
+#include "options.h"
+
+namespace fourstroke::python {
+namespace {
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  // A message may quote the caller's text, cut anywhere.
+  const auto raise = [](PyObject* kind, const Error& error) { PyErr_Format(kind, "%s", error.what()); };
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const TypeError& error) {
+    raise(PyExc_TypeError, error);
+  } catch (const Error& error) {
+    raise(PyExc_ValueError, error);
+  }
+}
+
+nb::dict describe_build() {
+  const Info facts = info();
+  nb::list backends;
+  for (const BackendInfo& backend : facts.backends) {
+    nb::dict entry;
+    entry["name"] = backend.name.c_str();
+    entry["verified"] = backend.verified.c_str();
+    entry["unavailable"] = backend.unavailable.c_str();
+    backends.append(entry);
+  }
+  nb::dict result;
+  result["version"] = facts.version.c_str();
+  result["isa"] = facts.isa.c_str();
+  result["threads"] = facts.threads;
+  result["backends"] = backends;
+  return result;
+}
+
+void bind_runtime(nb::module_& module) {
+  module.attr("version") = FOURSTROKE_VERSION;
+  module.def("info", describe_build);
+  module.def("get_num_threads", get_num_threads);
+  module.def(
+      "set_num_threads",
+      [](nb::handle count) {
+        const int64_t threads = read_integer("the number of threads", count);
+        set_num_threads(static_cast<int>(std::clamp(threads, -kMaxLength, kMaxLength)));
+      },
+      nb::arg().none());
+  module.def("measure_fma_peak", cpu::measure_fma_peak);
+  module.def("measure_read_bandwidth", [](const nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>& memory) {
+    return cpu::measure_read_bandwidth({static_cast<const std::byte*>(memory.data()), memory.nbytes()});
+  });
+}
+
+}  // namespace
+}  // namespace fourstroke::python
+
+NB_MODULE(_core, module) {
+  using namespace fourstroke::python;
+  nanobind::register_exception_translator(translate_error);
+  bind_arrays(module);
+  bind_runtime(module);
+  bind_attention(module);
+}

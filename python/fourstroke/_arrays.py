@@ -1,0 +1,56 @@
+"""What the extension needs to know about array frameworks. It calls these; none of them imports a framework."""
+
+import sys
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
+import numpy as np
+
+numpy_dtype = np.dtype
+
+
+def _torch_of(array: object) -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and isinstance(array, torch.Tensor) else None
+
+
+def exported(name: str, array: Any, writable: bool) -> object:
+    """Anything but a NumPy array, as a DLPack capsule, a DLPack producer or a NumPy array."""
+    if torch := _torch_of(array):
+        if not array.is_cpu:
+            raise ValueError(f"{name} is on device {array.device}; expected the CPU: use {name}.cpu()")
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, which this call does not give: detach it, or use torch.no_grad()"
+            )
+        if array.layout is not torch.strided or array.is_nested or array.is_neg():
+            raise TypeError(f"{name} is a sparse, nested or lazily negated tensor; expected a plain strided one")
+        # Ten times faster than Tensor.__dlpack__, which a tiny call would feel.
+        return torch.utils.dlpack.to_dlpack(array)
+    if hasattr(array, "__dlpack__"):
+        return array
+    if not writable and isinstance(array, list | tuple | range | int | float | np.generic):
+        values = np.asarray(array)
+        return values if values.size else values.astype(np.int64)
+    raise TypeError(f"{name} is of type {type(array).__name__}; expected a NumPy, PyTorch or other DLPack array")
+
+
+def empty(like: Any, shape: list[int], dtype: str) -> object:
+    if torch := _torch_of(like):
+        return like.new_empty(shape, dtype=getattr(torch, dtype))
+    return np.empty(shape, dtype)
+
+
+def as_result(like: Any, array: object) -> object:
+    """Hands a NumPy result to the framework of `like`, if that has a way to take one."""
+    if not isinstance(array, np.ndarray) or isinstance(like, np.ndarray):
+        return array
+    if hasattr(like, "__array_namespace__"):
+        framework = like.__array_namespace__()
+    else:
+        framework = sys.modules.get(type(like).__module__.partition(".")[0])
+    if from_dlpack := getattr(framework, "from_dlpack", None):
+        from fourstroke import _core  # which imports this module while it loads
+
+        return from_dlpack(_core.to_dlpack(array))
+    return array

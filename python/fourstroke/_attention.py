@@ -1,0 +1,137 @@
+"""Attention, its plan, and the merge of partial results."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Unpack, overload
+
+from fourstroke import _core
+from fourstroke._options import Array, ArrayLike, Layout, Options
+
+
+@overload
+def attention(
+    q: Array,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    out: Array | None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Options],
+) -> Array: ...
+@overload
+def attention(
+    q: Array,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    out: Array | None = None,
+    return_lse: Literal[True],
+    **options: Unpack[Options],
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: Array, k: ArrayLike, v: ArrayLike, *, out: Array | None = None, return_lse: bool, **options: Unpack[Options]
+) -> Array | tuple[Array, Array]: ...
+def attention(  # type: ignore[misc]  # mypy does not match unpacked keywords with spelled-out ones
+    q: Array,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    layout: Layout = "bshd",
+    scale: float | None = None,
+    causal: bool = False,
+    q_offset: int | ArrayLike | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    keep_first: int = 0,
+    chunk: int | None = None,
+    mask: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    kv_lens: ArrayLike | None = None,
+    kv_starts: ArrayLike | None = None,
+    cu_seqlens_q: ArrayLike | None = None,
+    cu_seqlens_k: ArrayLike | None = None,
+    block_table: ArrayLike | None = None,
+    block_mask: ArrayLike | None = None,
+    block_size: tuple[int, int] | None = None,
+    indices: ArrayLike | None = None,
+    out: Array | None = None,
+    return_lse: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """softmax(scale * q k^T) v, with the array type, dtype and layout of q. Inputs are never copied.
+
+    Query head h reads KV head h // (Hq / Hkv). All restrictions intersect; a row that sees no key gives zeros.
+
+    Args:
+        layout: "bshd", "bhsd", or "thd" for packed sequences.
+        scale: By default 1 / sqrt(D).
+        causal: A query at position p sees keys j <= p.
+        q_offset: Query i stands at position i + q_offset; an int or [B]. By default, keys minus queries.
+        window: (left, right), ends included; None for an open side.
+        keep_first: Keys below this index stay visible outside the window.
+        chunk: A query sees only the keys of its own chunk of positions.
+        mask: Boolean (True = visible) or additive; broadcasts to [B, Hq, Sq, Sk].
+        softcap: A score s becomes softcap * tanh(s / softcap).
+        alibi_slopes: [Hq] or [B, Hq]; adds -slope * |p - j|.
+        sinks: [Hq]; one more logit in each head's denominator.
+        kv_lens, kv_starts: [B]; the valid keys are kv_starts <= j < kv_lens.
+        cu_seqlens_q, cu_seqlens_k: [B + 1], with "thd"; where each sequence starts.
+        block_table: [B, pages]; the batch axis of k and v then counts pages.
+        block_mask, block_size: Boolean, broadcasts to [B, Hq, row blocks, key blocks]; (rows, keys) of one block.
+        indices: [B, Sq, n] ("thd": [T, n]); the only keys that each query sees. Negative entries are unused.
+        out: An array to write the result into.
+        return_lse: Also return each row's log-sum-exp: float32, [B, Hq, Sq] ("thd": [Hq, T]).
+        backend: "auto", or a name from info()["backends"].
+
+    Raises:
+        ValueError, TypeError: On bad input, before anything is written.
+    """
+    options = dict(locals())
+    del options["q"], options["k"], options["v"], options["out"], options["return_lse"]
+    return _core.attention(q, k, v, out, return_lse, options)
+
+
+def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bshd") -> tuple[Array, Array]:
+    """Joins results for the same queries over disjoint sets of keys into one (out, lse)."""
+    return _core.merge(list(outs), list(lses), layout)
+
+
+class Plan:
+    """How one problem is cut up for one chip. Made by plan()."""
+
+    def __init__(self, decisions: str, report: str) -> None:
+        self._decisions = decisions
+        self._report = report
+
+    def to_dict(self) -> dict[str, Any]:
+        decisions: dict[str, Any] = json.loads(self._decisions)
+        return decisions
+
+    def report(self) -> str:
+        """The decisions and what they mean, in Markdown."""
+        return self._report
+
+    def __repr__(self) -> str:
+        return f"Plan({self._decisions})"
+
+
+def plan(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    target: str | None = None,
+    overrides: Mapping[str, int | str] | None = None,
+    **options: Unpack[Options],
+) -> Plan:
+    """Plans attention(q, k, v, **options) without running it; the values of q, k and v are never read.
+
+    Args:
+        target: The chip, such as "cpu". By default, that of the backend.
+        overrides: Decisions to take out of the planner's hands, by their names in Plan.to_dict().
+    """
+    forced = {name: str(value) for name, value in (overrides or {}).items()}
+    planned = {name: value for name, value in options.items() if name not in ("out", "return_lse")}
+    return Plan(*_core.plan(q, k, v, target, forced, planned))
