@@ -1,0 +1,50 @@
+"""What the commands share to show and to save their results."""
+
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int | None = None) -> None:
+    """Columns after the first `text_columns` are aligned right. No cell is ever cut or read as markup."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(Text(header), justify="left" if text_columns is None or index < text_columns else "right")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(width=sys.maxsize).print(table)
+
+
+def duration(seconds: float) -> str:
+    unit, size = ("s", 1) if seconds >= 0.9995 else ("ms", 1e-3) if seconds >= 0.9995e-3 else ("us", 1e-6)
+    return f"{seconds / size:#.3g}".rstrip(".") + f" {unit}" if seconds < 999 else f"{seconds:.0f} s"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A scratch file that becomes `path` if the block succeeds. Enter it before the work, to fail early."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+        raise OSError(f"cannot write {path}: it is {'read-only' if target.is_file() else 'not a regular file'}")
+    scratch = target.with_name(f".{secrets.token_hex(8)}{path.suffix}")
+    try:
+        scratch.touch(exist_ok=False)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        mode = (target if target.exists() else scratch).stat().st_mode
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.chmod(mode)  # A writer may have put a private file of its own in the scratch file's place.
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)

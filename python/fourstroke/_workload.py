@@ -1,0 +1,90 @@
+"""Problems made up from their sizes, for the command line and the benchmarks."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tensor: TypeAlias = NDArray[Any]
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+# A prime, so that no two rows of a tensor of any realistic size start at the same place in the pool.
+_POOL_SIZE = 2_097_169
+
+
+@functools.cache
+def _pool(dtype: str) -> Tensor:
+    return np.random.default_rng(0).standard_normal(_POOL_SIZE, np.float32).astype(dtype)
+
+
+def normal(shape: tuple[int, ...], dtype: str, rng: np.random.Generator) -> Tensor:
+    """Standard normal values at the speed of a copy: runs of one pool, from random starts."""
+    values = np.empty(math.prod(shape), dtype)
+    run = min(1 << 14, max(values.size, 1))
+    for begin in range(0, values.size, run):
+        part = values[begin : begin + run]
+        part[:] = _pool(dtype)[rng.integers(_POOL_SIZE - run) :][: part.size]
+    return values.reshape(shape)
+
+
+def _placeholder(shape: tuple[int, ...], dtype: str) -> Tensor:
+    element = np.zeros(1, dtype)
+    strides = [element.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return np.lib.stride_tricks.as_strided(element, shape, strides, writeable=False)
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    head_dim: int
+    v_head_dim: int
+    dtype: str = "bfloat16"
+    layout: str = "bshd"
+    v_in_k: bool = False  #: V is the first v_head_dim columns of K, as in absorbed MLA.
+
+    def __post_init__(self) -> None:
+        if self.v_in_k and self.v_head_dim > self.head_dim:
+            raise ValueError(f"V of width {self.v_head_dim} cannot be a part of K of width {self.head_dim}")
+        for name, extents in zip("qkv", self.extents(), strict=True):
+            if math.prod(max(extent, 1) for extent in extents) >= 2**60:
+                raise ValueError(f"{name} would have shape {list(extents)}; expected fewer than 2^60 elements")
+
+    def extents(self) -> list[tuple[int, ...]]:
+        """Those of q, k and v."""
+
+        def arranged(tokens: int, heads: int, width: int) -> tuple[int, ...]:
+            if self.layout == "thd":
+                return (self.batch * tokens, heads, width)
+            return (self.batch, heads, tokens, width) if self.layout == "bhsd" else (self.batch, tokens, heads, width)
+
+        return [
+            arranged(self.q_len, self.heads, self.head_dim),
+            arranged(self.kv_len, self.kv_heads, self.head_dim),
+            arranged(self.kv_len, self.kv_heads, self.v_head_dim),
+        ]
+
+    def layout_options(self) -> dict[str, Any]:
+        """What attention() has to know to find the sequences."""
+        if self.layout != "thd":
+            return {"layout": self.layout}
+        starts = np.arange(self.batch + 1)
+        return {"layout": "thd", "cu_seqlens_q": starts * self.q_len, "cu_seqlens_k": starts * self.kv_len}
+
+    def random(self, seed: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        rng = np.random.default_rng(seed)
+        q_extents, k_extents, v_extents = self.extents()
+        q, k = normal(q_extents, self.dtype, rng), normal(k_extents, self.dtype, rng)
+        return q, k, k[..., : self.v_head_dim] if self.v_in_k else normal(v_extents, self.dtype, rng)
+
+    def placeholders(self) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v with true strides but no memory behind them: for plan() alone. Never read or print them."""
+        q, k, v = (_placeholder(extents, self.dtype) for extents in self.extents())
+        return q, k, k[..., : self.v_head_dim] if self.v_in_k else v
