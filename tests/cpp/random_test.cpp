@@ -1,0 +1,72 @@
+// Seeded random problems over all options. FOURSTROKE_TEST_SEED repeats a seed that failed.
+#include "support/random.h"
+#include "support/harness.h"
+
+namespace fourstroke::test {
+namespace {
+
+std::string trace(std::uint64_t seed, const Backend& path) { return concat("seed ", seed, " on ", path.info.name); }
+
+TEST(RandomProblems, MatchTheReference) {
+  for (const std::uint64_t seed : seeds(400)) {
+    const Scenario scenario = random_scenario(seed);
+    Inputs inputs = make_inputs(scenario, random_storage(scenario, seed));
+    SerialExecutor many(7);
+    if (seed % 2 == 0) inputs.options.executor = &many;
+    const Overrides overrides = random_overrides(seed);
+    const Result expected = exact(inputs);
+    if (!scenario.nan_key) {
+      const std::vector<double> values = expected.out.values();
+      ASSERT_TRUE(std::none_of(values.begin(), values.end(), [](double x) { return x != x; })) << "seed " << seed;
+    }
+    for (const Backend* path : cpu_paths()) {
+      EXPECT_TRUE(matches(run(*path, inputs, overrides), expected))
+          << trace(seed, *path) << " with " << testing::PrintToString(overrides);
+    }
+  }
+}
+
+TEST(RandomProblems, KeepTheirBitsInAnyStorage) {
+  for (const std::uint64_t seed : seeds(100)) {
+    const Scenario scenario = random_scenario(seed);
+    const Inputs plain = make_inputs(scenario, {.layout = Layout::thd, .poison = false});
+    const Inputs stored = make_inputs(scenario, random_storage(scenario, hash(seed, 1)));
+    for (const Backend* path : cpu_paths()) {
+      EXPECT_TRUE(same_bits(run(*path, stored), run(*path, plain))) << trace(seed, *path);
+    }
+  }
+}
+
+TEST(RandomProblems, KeepTheirBitsWithAnyNumberOfWorkers) {
+  for (const std::uint64_t seed : seeds(50)) {
+    const Scenario scenario = random_scenario(seed);
+    Inputs inputs = make_inputs(scenario, random_storage(scenario, seed));
+    SerialExecutor one(1);
+    SerialExecutor many(Random(seed).pick({2, 3, 16, 200}));
+    for (const Backend* path : cpu_paths()) {
+      inputs.options.executor = &one;
+      const Result alone = run(*path, inputs);
+      inputs.options.executor = &many;
+      EXPECT_TRUE(same_bits(run(*path, inputs), alone)) << trace(seed, *path);
+    }
+  }
+}
+
+TEST(RandomProblems, KeepTheirBitsInAnyBatch) {
+  for (const std::uint64_t seed : seeds(60)) {
+    Scenario scenario = random_scenario(seed);
+    const int64_t chosen = Random(seed).between(0, std::ssize(scenario.sequences) - 1);
+    // A neighbour that takes the other kernel, whichever the chosen sequence takes.
+    scenario.sequences.push_back({.q_len = scenario.sequences[chosen].q_len > 1 ? 1 : 25, .kv_len = 9, .seed = seed});
+    const Inputs together = make_inputs(scenario, random_storage(scenario, seed));
+    scenario.sequences = {scenario.sequences[chosen]};
+    const Inputs alone = make_inputs(scenario);
+    for (const Backend* path : cpu_paths()) {
+      EXPECT_TRUE(same_bits(run(*path, together).sequence(chosen), run(*path, alone).sequence(0)))
+          << trace(seed, *path);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fourstroke::test

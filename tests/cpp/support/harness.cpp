@@ -1,0 +1,177 @@
+#include "support/harness.h"
+
+#include <cmath>
+#include <cstdlib>
+
+#include "api/backends.h"
+#include "api/call.h"
+#include "cpu/backend.h"
+#include "reference/reference.h"
+
+namespace fourstroke::cpu::avx512_model {
+extern const Kernels kKernels;
+}
+
+namespace fourstroke::test {
+namespace {
+
+std::vector<const Backend*> find_cpu_paths() {
+  if (std::getenv("FOURSTROKE_ISA") != nullptr) return {&backend_named("auto")};
+  std::vector<const Backend*> paths;
+  for (const Backend& backend : backends()) {
+    if (backend.info.name.starts_with("cpu:") && backend.info.unavailable.empty()) paths.push_back(&backend);
+  }
+#if defined(__x86_64__)
+  static const cpu::Isa model{"avx512_model", "a model", &cpu::avx512_model::kKernels, true};
+  static const Backend model_backend = cpu::backend(model);
+  // Without the instruction, each of the model's FMAs is a long library routine.
+  if (__builtin_cpu_supports("fma")) paths.push_back(&model_backend);
+#endif
+  return paths;
+}
+
+Array array_like(const Shape& shape, DType dtype, std::uint64_t scramble) {
+  return {dtype, {shape.extents.begin(), shape.extents.begin() + shape.rank}, scramble};
+}
+
+double rounded(double value, DType dtype) {
+  std::byte bytes[sizeof value];
+  write_float(bytes, dtype, value);
+  return read_float(bytes, dtype);
+}
+
+bool same_value(double a, double b) {
+  return (std::isnan(a) && std::isnan(b)) || (a == b && std::signbit(a) == std::signbit(b));
+}
+
+testing::AssertionResult differs_at(std::size_t index, double actual, double expected) {
+  return testing::AssertionFailure() << "element " << index << " is " << actual << "; expected " << expected;
+}
+
+testing::AssertionResult lse_close_to(const std::vector<double>& actual, const std::vector<double>& expected) {
+  for (std::size_t n = 0; n < expected.size(); ++n) {
+    const bool close = std::isfinite(expected[n])
+                           ? std::abs(actual[n] - expected[n]) <= 5e-6 * std::max(1.0, std::abs(expected[n]))
+                           : same_value(actual[n], expected[n]);
+    if (!close) return differs_at(n, actual[n], expected[n]) << " in the lse";
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace
+
+const std::vector<const Backend*>& cpu_paths() {
+  static const std::vector<const Backend*> paths = find_cpu_paths();
+  return paths;
+}
+
+Result::Result(const Inputs& inputs, std::optional<DType> dtype)
+    : problem(inputs.problem()),
+      out(array_like(problem.out_shape(), dtype.value_or(problem.dtype), inputs.scramble)),
+      lse(array_like(problem.lse_shape(), DType::float32, 3 * inputs.scramble)) {}
+
+std::vector<double> Result::sequence(int64_t index) const {
+  const Heads rows = heads_view("out", out, problem.layout);
+  const Table sums = lse_view("lse", lse, problem.layout, problem.lse_shape());
+  const Sequence& own = problem.sequences[index];
+  std::vector<double> values;
+  for (int64_t token = own.q_begin; token < own.q_begin + own.q_len; ++token) {
+    for (int64_t head = 0; head < rows.heads; ++head) {
+      const std::byte* row = rows.row(index, token, head);
+      for (int64_t d = 0; d < rows.width; ++d) values.push_back(read_float(row + d * rows.dim_stride, rows.dtype));
+      values.push_back(sums.number(index, head, token));
+    }
+  }
+  return values;
+}
+
+Result run(const Backend& backend, const Inputs& inputs, const Overrides& overrides) {
+  Result result(inputs);
+  const Call call(result.problem, backend, executor_of(inputs.options), overrides);
+  // An odd size makes the workspace start off any alignment.
+  const GuardedBytes workspace(static_cast<int64_t>(call.plan().workspace_bytes() + inputs.scramble % 64));
+  call.run(bind(call.problem(), inputs.q, inputs.k, inputs.v, result.outputs()),
+           workspace.bytes.first(call.plan().workspace_bytes()));
+  EXPECT_TRUE(result.out.gaps_untouched() && result.lse.gaps_untouched());
+  return result;
+}
+
+Result exact(const Inputs& inputs) {
+  Result result(inputs, DType::float64);
+  const Problem& problem = result.problem;
+  const Result narrow(inputs);
+  Operands operands = bind(problem, inputs.q, inputs.k, inputs.v, {narrow.out, result.lse});
+  operands.out = output_view("out", result.out, problem.layout, problem.out_shape());
+  reference::attend(problem, operands);
+  clear_unowned_rows(problem, operands);
+  return result;
+}
+
+testing::AssertionResult close_to(const Array& actual, const Array& expected) {
+  if (Shape(actual) != Shape(expected)) return testing::AssertionFailure() << "the shapes differ";
+  const std::vector<double> got = actual.values();
+  const std::vector<double> want = expected.values();
+  double error = 0;
+  double rounding = 0;
+  double norm = 0;
+  for (std::size_t n = 0; n < want.size(); ++n) {
+    if (!std::isfinite(want[n]) || !std::isfinite(got[n])) {
+      if (!same_value(got[n], want[n])) return differs_at(n, got[n], want[n]);
+      continue;
+    }
+    const double lost = rounded(want[n], actual.dtype) - want[n];
+    error += (got[n] - want[n]) * (got[n] - want[n]);
+    rounding += lost * lost;
+    norm += want[n] * want[n];
+  }
+  const double allowed = actual.dtype == DType::float32 ? 5e-6 * std::sqrt(norm) : 2 * std::sqrt(rounding);
+  if (std::sqrt(error) <= allowed) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the relative error is " << std::sqrt(error / norm) << "; expected at most "
+                                     << allowed / std::sqrt(norm);
+}
+
+testing::AssertionResult matches(const Result& actual, const Result& expected) {
+  testing::AssertionResult out = close_to(actual.out, expected.out);
+  return out ? lse_close_to(actual.lse.values(), expected.lse.values()) : out;
+}
+
+testing::AssertionResult same_bits(const std::vector<double>& actual, const std::vector<double>& expected) {
+  if (actual.size() != expected.size()) return testing::AssertionFailure() << "the sizes differ";
+  for (std::size_t n = 0; n < expected.size(); ++n) {
+    if (!same_value(actual[n], expected[n])) return differs_at(n, actual[n], expected[n]);
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult same_bits(const Result& actual, const Result& expected) {
+  if (actual.problem.batch() != expected.problem.batch()) return testing::AssertionFailure() << "the batches differ";
+  for (int64_t index = 0; index < expected.problem.batch(); ++index) {
+    testing::AssertionResult same = same_bits(actual.sequence(index), expected.sequence(index));
+    if (!same) return same << " in sequence " << index;
+  }
+  return testing::AssertionSuccess();
+}
+
+std::string error_of(const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+std::ostream& operator<<(std::ostream& stream, const KernelChoice& choice) {
+  const std::string& name = choice.backend->info.name;
+  return stream << name.substr(name.find(':') + 1) << '_' << choice.kernel;
+}
+
+std::vector<KernelChoice> every_kernel() {
+  std::vector<KernelChoice> choices;
+  for (const Backend* path : cpu_paths()) {
+    for (const char* kernel : {"few_rows", "many_rows"}) choices.push_back({path, kernel});
+  }
+  return choices;
+}
+
+}  // namespace fourstroke::test

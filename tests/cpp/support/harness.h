@@ -1,0 +1,84 @@
+// Runs a call on one entry of the kernel table, and judges the result.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "plan/backend.h"
+#include "support/inputs.h"
+
+namespace fourstroke::test {
+
+inline constexpr DType kKernelTypes[] = {DType::float32, DType::float16, DType::bfloat16};
+
+/// Each CPU entry of the table that can run here, and the model of AVX-512. FOURSTROKE_ISA leaves only that path.
+const std::vector<const Backend*>& cpu_paths();
+
+/// Stands for any number of threads. It runs its jobs on the calling thread, last first.
+class SerialExecutor final : public Executor {
+ public:
+  explicit SerialExecutor(int workers) : workers_(workers) {}
+
+  [[nodiscard]] int workers() const override { return workers_; }
+  void run(int count, Job job, void* context) override {
+    EXPECT_LE(count, workers_);
+    ++runs;
+    while (count > 0) job(context, --count);
+  }
+
+  int runs = 0;
+
+ private:
+  int workers_;
+};
+
+/// Poisoned until something is run into it.
+struct Result {
+  explicit Result(const Inputs& inputs, std::optional<DType> dtype = {});
+
+  [[nodiscard]] Outputs outputs() const { return {out, lse}; }
+  /// One sequence's output and lse, in an order that no layout changes.
+  [[nodiscard]] std::vector<double> sequence(int64_t index) const;
+
+  Problem problem;
+  Array out, lse;
+};
+
+/// With a poisoned workspace of exactly the planned size.
+Result run(const Backend& backend, const Inputs& inputs, const Overrides& overrides = {});
+/// The reference's result, left in float64.
+Result exact(const Inputs& inputs);
+
+/// Relative L2 error of at most 5e-6 in float32; in 16 bits, at most twice that of rounding the exact values.
+testing::AssertionResult close_to(const Array& actual, const Array& expected);
+testing::AssertionResult matches(const Result& actual, const Result& expected);
+/// Any two NaNs count as the same.
+testing::AssertionResult same_bits(const std::vector<double>& actual, const std::vector<double>& expected);
+testing::AssertionResult same_bits(const Result& actual, const Result& expected);
+
+/// The message of the Error that `call` throws.
+std::string error_of(const std::function<void()>& call);
+
+/// One kernel of one path.
+struct KernelChoice {
+  const Backend* backend;
+  const char* kernel;
+
+  friend std::ostream& operator<<(std::ostream& stream, const KernelChoice& choice);
+};
+std::vector<KernelChoice> every_kernel();
+
+class KernelTest : public testing::TestWithParam<KernelChoice> {
+ protected:
+  [[nodiscard]] static Result run(const Inputs& inputs, Overrides overrides = {}) {
+    overrides["kernel"] = GetParam().kernel;
+    return test::run(*GetParam().backend, inputs, overrides);
+  }
+  [[nodiscard]] static testing::AssertionResult is_right(const Inputs& inputs, const Overrides& overrides = {}) {
+    return matches(run(inputs, overrides), exact(inputs));
+  }
+};
+
+#define FOURSTROKE_ON_EVERY_KERNEL(Suite) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(every_kernel()), testing::PrintToStringParamName())
+
+}  // namespace fourstroke::test
