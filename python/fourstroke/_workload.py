@@ -12,8 +12,8 @@ Tensor: TypeAlias = NDArray[Any]
 
 DTYPES = ("float32", "bfloat16", "float16")
 
-# A prime, so that no two rows of a tensor of any realistic size start at the same place in the pool.
-_POOL_SIZE = 2_097_169
+_POOL_SIZE = 1 << 21
+_LINE_BYTES = 64
 
 
 @functools.cache
@@ -23,8 +23,10 @@ def _pool(dtype: str) -> Tensor:
 
 def normal(shape: tuple[int, ...], dtype: str, rng: np.random.Generator) -> Tensor:
     """Standard normal values at the speed of a copy: runs of one pool, from random starts."""
-    values = np.empty(math.prod(shape), dtype)
-    run = min(1 << 14, max(values.size, 1))
+    size = math.prod(shape)
+    memory = np.empty(size + _LINE_BYTES, dtype)
+    values = memory[-memory.ctypes.data % _LINE_BYTES // memory.itemsize :][:size]  # aligned, as PyTorch's are
+    run = 1 << 14
     for begin in range(0, values.size, run):
         part = values[begin : begin + run]
         part[:] = _pool(dtype)[rng.integers(_POOL_SIZE - run) :][: part.size]

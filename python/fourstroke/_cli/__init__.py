@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fourstroke as fs
-from fourstroke._cli import info, plan
+from fourstroke._cli import bench, info, plan
 
 #: A command is a module of its name, with a docstring for --help, add_arguments(parser) and execute(args) -> exit code.
 #: It reports bad input by raising ValueError, TypeError or OSError.
 COMMANDS = (
     plan,
+    bench,
     info,
 )
 

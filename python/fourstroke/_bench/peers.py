@@ -1,0 +1,56 @@
+"""Other libraries, each in the fastest of its forms that gives the right result."""
+
+import dataclasses
+import importlib
+import importlib.util
+import sys
+from types import ModuleType
+
+from fourstroke._bench.problem import Problem
+from fourstroke._bench.rotation import rotating
+from fourstroke._bench.rounds import fastest
+from fourstroke._bench.trial import Contender
+
+#: For each peer, the module here that has its `version` and `forms(problem)`, and the packages which that imports.
+PEERS = {
+    "torch": ("pytorch", ["torch"]),
+    "onnxruntime": ("onnx_runtime", ["onnxruntime", "onnx"]),
+}
+
+# A peer may round more often than we do. This only has to tell attention from something else.
+_TOLERANCES = 10
+
+# The forms do not depend on our layout, so one race serves both.
+_winners: dict[object, str] = {}
+
+
+def installed() -> tuple[str, ...]:
+    return tuple(name for name, (_, packages) in PEERS.items() if all(map(importlib.util.find_spec, packages)))
+
+
+def load(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{PEERS[name][0]}")
+
+
+def best_form(name: str, problem: Problem) -> Contender | None:
+    race = (name, dataclasses.replace(problem.shape, layout=""), problem.causal, problem.window)
+    contenders = []
+    for label, make in load(name).forms(problem).items():
+        if _winners.get(race, label) != label:
+            continue
+        try:
+            form = make()
+            error = problem.sample.error(form.as_bshd(form.bind(*form.caches)()), "bshd")
+        except Exception as refusal:  # ONNX Runtime's errors have no narrower base.
+            print(f"{name} ({label}) is left out: {refusal}", file=sys.stderr)
+            continue
+        if not error <= _TOLERANCES * problem.sample.tolerance:
+            print(f"{name} ({label}) is left out: its error is {error:.1e}", file=sys.stderr)
+            continue
+        next_call = rotating(form.bind, *form.caches, cold=problem.decoding)
+        contenders.append(Contender(name, next_call, error, label, form.own_threads))
+    if not contenders:
+        return None
+    winner = fastest(contenders)
+    _winners[race] = winner.form
+    return winner

@@ -1,0 +1,81 @@
+"""A dense problem with its data, as we and the peers see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fourstroke._accuracy import Sample, as_bshd
+from fourstroke._bench.trial import Call
+from fourstroke._workload import Shape, Tensor, normal
+
+_MOST_DECODE_TOKENS = 8
+
+
+def aligned_copy(tensor: Tensor) -> Tensor:
+    copy = normal(tensor.shape, tensor.dtype.name, np.random.default_rng(0))
+    copy[...] = tensor
+    return copy
+
+
+class Problem:
+    def __init__(self, shape: Shape, causal: bool = False, window: int | None = None) -> None:
+        """A window counts the query's own position, and implies `causal`."""
+        self.shape, self.causal, self.window = shape, causal or window is not None, window
+        self.options: dict[str, Any] = {"layout": shape.layout, "causal": self.causal}
+        if window:
+            self.options["window"] = (window - 1, 0)
+        self.q, self.k, self.v = shape.random()
+        self.sample = Sample(self.q, self.k, self.v, self.options)
+        self.decoding = shape.q_len <= _MOST_DECODE_TOKENS
+        self.group = shape.heads // shape.kv_heads
+
+    def _key_ranges(self) -> tuple[Tensor, Tensor]:
+        """For each query, its first visible key and the one after its last."""
+        shape = self.shape
+        ends = np.arange(shape.kv_len - shape.q_len, shape.kv_len) + 1
+        ends = ends if self.causal else np.full_like(ends, shape.kv_len)
+        return np.maximum(ends - (self.window or shape.kv_len), 0), ends
+
+    def flops(self) -> float:
+        shape = self.shape
+        begins, ends = self._key_ranges()
+        return 2.0 * shape.batch * shape.heads * float(np.sum(ends - begins)) * (shape.head_dim + shape.v_head_dim)
+
+    def kv_bytes(self) -> float:
+        begins, _ = self._key_ranges()
+        return sum(cache.nbytes for cache in self.caches()) * (1 - float(begins[0]) / self.shape.kv_len)
+
+    def visible(self) -> Tensor:
+        """[Sq, Sk]"""
+        begins, ends = self._key_ranges()
+        keys = np.arange(self.shape.kv_len)
+        return (begins[:, None] <= keys) & (keys < ends[:, None])
+
+    def caches(self, layout: str | None = None) -> list[Tensor]:
+        """[k, v], or [k] where V is a part of K; contiguous in `layout`."""
+        return [self.arranged(cache, layout) for cache in ((self.k,) if self.shape.v_in_k else (self.k, self.v))]
+
+    def arranged(self, tensor: Tensor, layout: str | None) -> Tensor:
+        return tensor if layout in (None, self.shape.layout) else aligned_copy(tensor.swapaxes(1, 2))
+
+    def folded_q(self) -> Tensor:
+        """[B, Hkv, group * Sq, D]: the heads of a group as more queries, so that K and V are read once for all."""
+        shape = self.shape
+        return self.arranged(self.q, "bhsd").reshape(shape.batch, shape.kv_heads, -1, shape.head_dim)
+
+    def unfolded(self, out: Tensor) -> Tensor:
+        """Any result whose elements are in the order of bhsd, as bshd."""
+        shape = self.shape
+        return as_bshd(out.reshape(shape.batch, shape.heads, shape.q_len, -1), "bhsd")[..., : shape.v_head_dim]
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way for a peer to compute a problem. Whatever it needs rearranged is rearranged off the clock."""
+
+    caches: list[Tensor]
+    bind: Callable[..., Call]  #: From the caches, or stand-ins for them, to a call.
+    as_bshd: Callable[[Any], Tensor]  #: From what the call returns.
+    own_threads: bool = False

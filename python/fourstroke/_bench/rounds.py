@@ -1,0 +1,141 @@
+"""Times a trial. A shared machine changes speed from one minute to the next, so only ratios within a round count."""
+
+import gc
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from fourstroke import _core
+from fourstroke._bench.rotation import LARGEST_TAKE, rotation
+from fourstroke._bench.trial import Contender, Trial
+
+_SAMPLE_SECONDS = 0.02  # Shorter calls are timed in a loop.
+_LONGEST_PROBE_SECONDS = 0.3
+_SPIN_SECONDS = 0.015  # how long idle OpenMP threads may keep a core busy
+_TRIAL_SECONDS = 2.0
+_ROUNDS = (5, 25)
+
+
+@dataclass(frozen=True)
+class Rival:
+    name: str
+    form: str
+    seconds: float
+    speedup: float  #: Its time over ours.
+    error: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians over the rounds."""
+
+    rounds: int
+    seconds: float
+    share: float  #: The floor over our time.
+    share_quartiles: tuple[float, float]
+    bound: str  #: "compute" or "memory": which ceiling sets the floor.
+    fma_flops_per_second: float
+    read_bytes_per_second: float
+    peers: list[Rival]
+    baseline: Rival | None
+
+
+class _Stopwatch:
+    """Gives the seconds of one call of a contender, from a loop that is long enough to time."""
+
+    def __init__(self, contender: Contender) -> None:
+        self._contender = contender
+        self._count = 1
+
+    def __call__(self) -> float:
+        while (elapsed := self._loop()) < _SAMPLE_SECONDS / 2:
+            self._count = math.ceil(self._count * _SAMPLE_SECONDS / elapsed)
+        self.sample_seconds = elapsed
+        return elapsed / self._count
+
+    def _loop(self) -> float:
+        calls = [self._contender.next_call() for _ in range(self._count)]
+        if self._contender.own_threads:
+            time.sleep(_SPIN_SECONDS)
+        gc.disable()
+        try:
+            start = time.perf_counter()
+            for call in calls:
+                call()
+            return time.perf_counter() - start
+        finally:
+            gc.enable()
+
+
+def fastest(forms: Sequence[Contender]) -> Contender:
+    """A short race, which a form leaves once it is far behind."""
+    watches = [_Stopwatch(form) for form in forms]
+    best = dict.fromkeys(range(len(forms)), math.inf)
+    deadline = time.perf_counter() + _TRIAL_SECONDS
+    for _ in range(3):
+        if len(best) > 1 and time.perf_counter() < deadline:
+            best = {index: min(seconds, watches[index]()) for index, seconds in best.items()}
+            best = {index: seconds for index, seconds in best.items() if seconds < 2 * min(best.values())}
+    return forms[min(best, key=best.__getitem__)]
+
+
+def _probes(seconds: float, dtype: str) -> tuple[Callable[[], float], Callable[[], float]]:
+    """The two ceilings, each lasting about `seconds`, so that a busy machine slows them as it slows us."""
+    seconds = min(seconds, _LONGEST_PROBE_SECONDS)
+    source, itemsize = rotation(dtype), np.dtype(dtype).itemsize
+
+    def read(size: float) -> float:
+        return _core.measure_read_bandwidth(source.take((int(size) // itemsize,)).view(np.uint8))
+
+    flops = _core.measure_fma_peak(1e9) * seconds
+    size = read(64 << 20) * seconds
+    piece = min(max(size // (1 << 20), 16) * (1 << 20), LARGEST_TAKE)
+    pieces = min(max(round(size / piece), 1), 4)
+    return lambda: _core.measure_fma_peak(flops), lambda: pieces / sum(1 / read(piece) for _ in range(pieces))
+
+
+def _interleave(steps: Sequence[Callable[[], float]], rounds: int | None) -> list[list[float]]:
+    readings: list[list[float]] = [[] for _ in steps]
+    least, most = (rounds, rounds) if rounds else _ROUNDS
+    deadline = time.perf_counter() + _TRIAL_SECONDS
+    for done in range(most):
+        if done >= least and time.perf_counter() > deadline:
+            break
+        # Every other round runs backwards, so that a drift in speed favours nobody.
+        for step, values in list(zip(steps, readings, strict=True))[:: -1 if done % 2 else 1]:
+            values.append(step())
+    return readings
+
+
+def time_trial(trial: Trial, dtype: str, rounds: int | None = None) -> Timing:
+    """By default, as many rounds as fit in two seconds, but at least five."""
+    watch = _Stopwatch(trial.ours)
+    watch()
+    fma_probe, read_probe = _probes(watch.sample_seconds, dtype)
+    rivals = [trial.baseline, *trial.peers] if trial.baseline else trial.peers
+    fma, ours, read, *theirs = map(
+        np.array, _interleave([fma_probe, watch, read_probe, *map(_Stopwatch, rivals)], rounds)
+    )
+
+    compute, memory = trial.flops / fma, trial.kv_bytes / read
+    low, share, high = np.percentile(np.maximum(compute, memory) / ours, [25, 50, 75]).tolist()
+    compared = [
+        Rival(rival.name, rival.form, float(median(seconds)), float(median(seconds / ours)), rival.error)
+        for rival, seconds in zip(rivals, theirs, strict=True)
+    ]
+    baseline = compared.pop(0) if trial.baseline else None
+    return Timing(
+        rounds=len(ours),
+        seconds=float(median(ours)),
+        share=share,
+        share_quartiles=(low, high),
+        bound="compute" if median(compute) >= median(memory) else "memory",
+        fma_flops_per_second=float(median(fma)),
+        read_bytes_per_second=float(median(read)),
+        peers=compared,
+        baseline=baseline,
+    )

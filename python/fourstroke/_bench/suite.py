@@ -1,0 +1,134 @@
+"""Picks cases, runs them and gathers the results."""
+
+import dataclasses
+import platform
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import fourstroke as fs
+from fourstroke._bench import dense, footprint, peers
+from fourstroke._bench.rounds import Rival, Timing, time_trial
+from fourstroke._bench.trial import Case, Goal, Setting
+from fourstroke._workload import Shape
+
+CASES = (*dense.CASES,)
+MEMORY = "memory"
+NAMES = (*(case.name for case in CASES), MEMORY)
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    dtype: str
+    layout: str
+    flops: float
+    kv_bytes: float
+    error: float  #: The worse of ours and the baseline's.
+    tolerance: float
+    goal: Goal
+    timing: Timing | None  #: A wrong result is not timed.
+
+    def peer(self, name: str) -> Rival | None:
+        return next((peer for peer in self.timing.peers if peer.name == name), None) if self.timing else None
+
+    def goal_met(self) -> bool | None:
+        """None where there is no goal, or where it hangs on a peer that did not run."""
+        if not self.timing:
+            return False
+        rival = self.timing.baseline or self.peer("torch")
+        verdicts: list[bool | None] = []
+        if self.goal.share:
+            verdicts.append(self.timing.share >= self.goal.share)
+        if self.goal.speedup:
+            verdicts.append(rival.speedup >= self.goal.speedup if rival else None)
+        return False if False in verdicts else None if None in verdicts or not verdicts else True
+
+
+@dataclass(frozen=True)
+class Footprint:
+    shape: Shape
+    extra_bytes: int
+    goal_bytes: int = footprint.GOAL_BYTES
+
+
+@dataclass(frozen=True)
+class Report:
+    cpu: str
+    isa: str
+    threads: int
+    versions: dict[str, str]
+    results: list[Result] = field(default_factory=list)
+    memory: list[Footprint] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        for entry, result in zip(fields["results"], self.results, strict=True):
+            entry["goal_met"] = result.goal_met()
+        return {"version": 1, **fields}
+
+
+def select(patterns: Sequence[str]) -> list[str]:
+    """The names that start with any of `patterns`, whatever the letter case, with - or _ for a space."""
+
+    def matches(pattern: str) -> list[str]:
+        start = re.sub("[-_]", " ", pattern.lower())
+        exact = [name for name in NAMES if name.lower() == start]
+        if found := exact or [name for name in NAMES if name.lower().startswith(start)]:
+            return found
+        raise ValueError(f"no case starts with {pattern!r}; the cases are: {', '.join(NAMES)}")
+
+    chosen = {name for pattern in patterns for name in matches(pattern)}
+    return [name for name in NAMES if name in chosen or not patterns]
+
+
+def run_case(case: Case, setting: Setting, rounds: int | None) -> Result:
+    trial = case.build(setting)
+    errors = [contender.error for contender in (trial.ours, trial.baseline) if contender]
+    wrong = [error for error in errors if not error <= trial.tolerance]
+    return Result(
+        case.name,
+        setting.dtype,
+        setting.layout,
+        trial.flops,
+        trial.kv_bytes,
+        max(wrong or errors),
+        trial.tolerance,
+        case.float32_goal if case.float32_goal and setting.dtype == "float32" else case.goal,
+        None if wrong else time_trial(trial, setting.dtype, rounds),
+    )
+
+
+def _cpu_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else []
+    return names[0] if names else platform.machine()
+
+
+def run(
+    names: Sequence[str],
+    dtypes: Sequence[str],
+    layouts: Sequence[str],
+    peer_names: tuple[str, ...],
+    rounds: int | None,
+    announce: Callable[[str], None],
+) -> Report:
+    facts = fs.info()
+    versions = {"fourstroke": facts["version"], **{name: peers.load(name).version for name in peer_names}}
+    report = Report(_cpu_name(), facts["isa"], facts["threads"], versions)
+    cases = [case for case in CASES if case.name in names and case.needs in (None, *peer_names)]
+    # The type changes least often, because the rotation is made anew for each.
+    steps = [(case, Setting(dtype, layout, peer_names)) for dtype in dtypes for case in cases for layout in layouts]
+    shapes = [footprint.causal_32k(dtype, layouts[0]) for dtype in dtypes if MEMORY in names and footprint.measurable()]
+    total = len(steps) + len(shapes)
+    if total == 0:
+        raise ValueError(f"{', '.join(names)} cannot run here: a peer is missing, or Linux's count of memory")
+    for number, (case, setting) in enumerate(steps, 1):
+        announce(f"[{number}/{total}] {case.name}, {setting.dtype}, {setting.layout}")
+        report.results.append(run_case(case, setting, rounds))
+    for number, shape in enumerate(shapes, len(steps) + 1):
+        announce(f"[{number}/{total}] {MEMORY}, {shape.dtype}, {shape.layout}")
+        report.memory.append(Footprint(shape, footprint.extra_bytes(shape)))
+    return report
