@@ -19,3 +19,13 @@ function(fourstroke_test_code target level)
 endfunction()
 
 add_subdirectory(cpp)
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME installed_package COMMAND ${CMAKE_COMMAND}
+    -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${PROJECT_SOURCE_DIR}/examples/cpp
+    -DCOMPILER=${CMAKE_CXX_COMPILER} "-DFLAGS=${CMAKE_CXX_FLAGS}" -P ${CMAKE_CURRENT_SOURCE_DIR}/installed_package.cmake)
+endif()
+
+# Never built. It puts the example in compile_commands.json, for the linter.
+add_library(fourstroke_example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/prefill_and_decode.cpp)
+target_link_libraries(fourstroke_example PRIVATE fourstroke)

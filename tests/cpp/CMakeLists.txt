@@ -1,6 +1,7 @@
 # Each target is one translation unit, since parsing GoogleTest costs more than most of these files. So names in their
 # unnamed namespaces must differ.
-add_library(fourstroke_test_support OBJECT support/array.cpp support/harness.cpp support/inputs.cpp support/scenario.cpp)
+add_library(fourstroke_test_support OBJECT
+  support/allocations.cpp support/array.cpp support/harness.cpp support/inputs.cpp support/scenario.cpp)
 target_include_directories(fourstroke_test_support PUBLIC .)
 target_link_libraries(fourstroke_test_support PUBLIC fourstroke GTest::gtest)
 fourstroke_test_code(fourstroke_test_support -O2)
