@@ -1,12 +1,15 @@
-"""Problems made up from their sizes, for the command line and the benchmarks."""
+"""Problems made up from their sizes, and the work that a problem holds: for the command line and the benchmarks."""
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+import fourstroke as fs
 
 Tensor: TypeAlias = NDArray[Any]
 
@@ -90,3 +93,22 @@ class Shape:
         """q, k and v with true strides but no memory behind them: for plan() alone. Never read or print them."""
         q, k, v = (_placeholder(extents, self.dtype) for extents in self.extents())
         return q, k, k[..., : self.v_head_dim] if self.v_in_k else v
+
+
+def visible_flops(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> float:
+    """The work of the visible query-key pairs. Where every score is 0, a row's lse is the log of their number."""
+    counting = {name: value for name, value in options.items() if name not in ("alibi_slopes", "sinks", "backend")}
+    if "mask" in options and options["mask"].dtype != bool:
+        counting["mask"] = options["mask"] != -np.inf
+    head_axis = 1 if options.get("layout") in ("bhsd", "thd") else 2
+    heads = q.shape[head_axis]
+    counted_heads = heads if "mask" in options or "block_mask" in options else 1
+
+    def zeros(like: Tensor, heads: int) -> Tensor:
+        extents = [*like.shape[:-1], 1]
+        extents[head_axis] = heads
+        return np.broadcast_to(np.float32(0), extents)
+
+    _, lse = fs.attention(zeros(q, counted_heads), zeros(k, 1), zeros(k, 1), return_lse=True, **counting)
+    pairs = float(np.exp(lse, dtype=np.float64).round().sum()) * heads / max(counted_heads, 1)
+    return float(2 * pairs * (q.shape[-1] + v.shape[-1]))

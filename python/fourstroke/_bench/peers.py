@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import importlib.util
 import sys
+import time
 from types import ModuleType
 
 from fourstroke._bench.problem import Problem
@@ -34,21 +35,24 @@ def load(name: str) -> ModuleType:
 
 def best_form(name: str, problem: Problem) -> Contender | None:
     race = (name, dataclasses.replace(problem.shape, layout=""), problem.causal, problem.window)
-    contenders = []
+    contenders: dict[Contender, float] = {}
     for label, make in load(name).forms(problem).items():
         if _winners.get(race, label) != label:
             continue
         try:
             form = make()
-            error = problem.sample.error(form.as_bshd(form.bind(*form.caches)()), "bshd")
+            start = time.perf_counter()
+            out = form.bind(*form.caches)()
+            seconds = time.perf_counter() - start
         except Exception as refusal:  # ONNX Runtime's errors have no narrower base.
             print(f"{name} ({label}) is left out: {refusal}", file=sys.stderr)
             continue
+        error = problem.sample.error(form.as_bshd(out), "bshd")
         if not error <= _TOLERANCES * problem.sample.tolerance:
             print(f"{name} ({label}) is left out: its error is {error:.1e}", file=sys.stderr)
             continue
         next_call = rotating(form.bind, *form.caches, cold=problem.decoding)
-        contenders.append(Contender(name, next_call, error, label, form.own_threads))
+        contenders[Contender(name, next_call, error, label, form.own_threads)] = seconds
     if not contenders:
         return None
     winner = fastest(contenders)

@@ -14,6 +14,8 @@ from fourstroke._workload import Tensor
 
 version = str(torch.__version__)
 
+_attend = torch.nn.functional.scaled_dot_product_attention
+
 
 def to_torch(array: Tensor) -> torch.Tensor:
     """A view. NumPy's bfloat16 crosses over as integers."""
@@ -26,20 +28,29 @@ def to_numpy(tensor: torch.Tensor) -> Tensor:
 
 def forms(problem: Problem) -> dict[str, Callable[[], Form]]:
     torch.set_num_threads(fs.get_num_threads())
-    shape = problem.shape
-    if shape.v_in_k:
-        # Its fused kernel needs one width for K and V, so it may pay to compute columns that nobody wants.
-        return {
-            "heads folded": lambda: _form(problem, "bhsd", folded=True),
-            "heads folded, V as wide as K": lambda: _form(problem, "bhsd", folded=True, wide_v=True),
-        }
     # Folding turns is_causal into a mask, which it cannot skip tiles by.
     folded = problem.group > 1 and (problem.decoding or not problem.causal)
     prefix = "heads folded, " if folded else "enable_gqa, " if problem.group > 1 else ""
-    return {prefix + layout: functools.partial(_form, problem, layout, folded) for layout in ("bhsd", "bshd")}
+    form = functools.partial(_form, problem, folded)
+    found: dict[str, Callable[[], Form]] = {"bhsd": lambda: form("bhsd")}
+    if problem.shape.kv_heads > 1:
+        found["bshd"] = lambda: form("bshd")
+    if problem.shape.v_in_k:
+        # Its fused kernel needs one width for K and V, so it may pay to compute columns that nobody wants.
+        found["V as wide as K"] = lambda: form("bhsd", wide_v=True)
+    if problem.shape.dtype != "float32":
+        found["through float32"] = lambda: form("bhsd", attend=_through_float32)
+    return {prefix + label: make for label, make in found.items()}
 
 
-def _form(problem: Problem, layout: str, folded: bool, wide_v: bool = False) -> Form:
+def _through_float32(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Without 16-bit arithmetic in the CPU, this can be the faster way, conversions included."""
+    return _attend(q.float(), k.float(), v.float(), **options).to(q.dtype)
+
+
+def _form(
+    problem: Problem, folded: bool, layout: str, wide_v: bool = False, attend: Callable[..., object] = _attend
+) -> Form:
     shape = problem.shape
 
     def heads_first(array: Tensor) -> torch.Tensor:
@@ -50,13 +61,13 @@ def _form(problem: Problem, layout: str, folded: bool, wide_v: bool = False) -> 
     if problem.causal and not problem.window and shape.q_len == shape.kv_len and not folded:
         options["is_causal"] = True
     elif problem.causal:
-        # Additive and in q's type, or it would convert the mask in every call.
+        # Additive and in the type of the scores, or it would convert the mask in every call.
+        dtype = q.dtype if attend is _attend else torch.float32
         visible = torch.from_numpy(np.tile(problem.visible(), (problem.group if folded else 1, 1)))
-        options["attn_mask"] = torch.zeros(visible.shape, dtype=q.dtype).masked_fill_(~visible, -torch.inf)
+        options["attn_mask"] = torch.zeros(visible.shape, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
     def bind(k: Tensor, v: Tensor | None = None) -> Call:
         v = v if v is not None else k if wide_v else k[..., : shape.v_head_dim]
-        attend = torch.nn.functional.scaled_dot_product_attention
         return functools.partial(attend, q, heads_first(k), heads_first(v), **options)
 
     return Form(problem.caches(layout), bind, lambda out: problem.unfolded(to_numpy(out)))

@@ -14,7 +14,7 @@ from fourstroke._bench.rotation import LARGEST_TAKE, rotation
 from fourstroke._bench.trial import Contender, Trial
 
 _SAMPLE_SECONDS = 0.02  # Shorter calls are timed in a loop.
-_LONGEST_PROBE_SECONDS = 0.3
+_LONG_CALL_SECONDS = 0.3
 _SPIN_SECONDS = 0.015  # how long idle OpenMP threads may keep a core busy
 _TRIAL_SECONDS = 2.0
 _ROUNDS = (5, 25)
@@ -71,21 +71,21 @@ class _Stopwatch:
             gc.enable()
 
 
-def fastest(forms: Sequence[Contender]) -> Contender:
-    """A short race, which a form leaves once it is far behind."""
-    watches = [_Stopwatch(form) for form in forms]
-    best = dict.fromkeys(range(len(forms)), math.inf)
-    deadline = time.perf_counter() + _TRIAL_SECONDS
-    for _ in range(3):
-        if len(best) > 1 and time.perf_counter() < deadline:
-            best = {index: min(seconds, watches[index]()) for index, seconds in best.items()}
-            best = {index: seconds for index, seconds in best.items() if seconds < 2 * min(best.values())}
-    return forms[min(best, key=best.__getitem__)]
+def fastest(first_seconds: dict[Contender, float]) -> Contender:
+    """A short race between forms that have each been called once. One that is far behind leaves it."""
+    watches = {form: _Stopwatch(form) for form in first_seconds}
+    # A long first call counts. A short one may be mostly set-up, or have found its data in a cache.
+    best = {form: first if first > _LONG_CALL_SECONDS else watches[form]() for form, first in first_seconds.items()}
+    for _ in range(2):
+        best = {form: seconds for form, seconds in best.items() if seconds < 2 * min(best.values())}
+        if len(best) > 1 and sum(best.values()) < _TRIAL_SECONDS:
+            best = {form: min(seconds, watches[form]()) for form, seconds in best.items()}
+    return min(best, key=best.__getitem__)
 
 
 def _probes(seconds: float, dtype: str) -> tuple[Callable[[], float], Callable[[], float]]:
     """The two ceilings, each lasting about `seconds`, so that a busy machine slows them as it slows us."""
-    seconds = min(seconds, _LONGEST_PROBE_SECONDS)
+    seconds = min(seconds, _LONG_CALL_SECONDS)
     source, itemsize = rotation(dtype), np.dtype(dtype).itemsize
 
     def read(size: float) -> float:

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fourstroke as fs
-from fourstroke._cli import bench, info, plan
+from fourstroke._cli import bench, info, plan, run, selftest
+from fourstroke._cli.output import printable
 
 #: A command is a module of its name, with a docstring for --help, add_arguments(parser) and execute(args) -> exit code.
 #: It reports bad input by raising ValueError, TypeError or OSError.
 COMMANDS = (
+    run,
     plan,
     bench,
+    selftest,
     info,
 )
 
@@ -55,6 +58,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _refuse(message: str) -> int:
-    # The message may quote a file's contents.
-    print("fourstroke:", "".join(c if c.isprintable() else " " for c in message), file=sys.stderr)
+    print("fourstroke:", printable(message), file=sys.stderr)
     return 2

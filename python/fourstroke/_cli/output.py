@@ -23,6 +23,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_c
     Console(width=sys.maxsize).print(table)
 
 
+def printable(text: str) -> str:
+    """One line, whatever file names or file contents it quotes."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def duration(seconds: float) -> str:
     unit, size = ("s", 1) if seconds >= 0.9995 else ("ms", 1e-3) if seconds >= 0.9995e-3 else ("us", 1e-6)
     return f"{seconds / size:#.3g}".rstrip(".") + f" {unit}" if seconds < 999 else f"{seconds:.0f} s"

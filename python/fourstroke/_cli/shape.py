@@ -14,8 +14,8 @@ _SIZES = {
     "head_dim": "default: 128",
     "v_head_dim": "default: --head-dim",
 }
-_LAYOUTS = {"bshd": "bshd", "bhsd": "bhsd", "thd": "thd", "BSND": "bshd", "BNSD": "bhsd", "TND": "thd"}
-_OPTIONS = ("causal", "q_offset", "window", "keep_first", "chunk", "scale", "softcap")
+LAYOUTS = {"bshd": "bshd", "bhsd": "bhsd", "thd": "thd", "BSND": "bshd", "BNSD": "bhsd", "TND": "thd"}
+_OPTIONS = ("layout", "causal", "q_offset", "window", "keep_first", "chunk", "scale", "softcap")
 
 
 def count(text: str) -> int:
@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes.add_argument("--dtype", choices=DTYPES, help="default: bfloat16")
 
     options = parser.add_argument_group("options", "As the keywords of fourstroke.attention().")
-    options.add_argument("--layout", choices=_LAYOUTS, default="bshd", metavar="L", help="bshd (default), bhsd or thd")
+    options.add_argument("--layout", choices=LAYOUTS, metavar="L", help="bshd (default), bhsd or thd")
     options.add_argument("--causal", action="store_true", default=None, help="a query sees no key after its position")
     options.add_argument(
         "--q-offset", type=int, metavar="N", help="the first query's position; default: keys - queries"
@@ -88,10 +88,9 @@ def read_shape(args: argparse.Namespace) -> Shape:
     sizes.setdefault("v_head_dim", sizes["head_dim"])
     if sizes["batch"] > 2**24:
         raise ValueError(f"--batch is {sizes['batch']}; expected at most 2^24")
-    return Shape(**sizes, layout=_LAYOUTS[args.layout])
+    return Shape(**sizes, layout=LAYOUTS[args.layout or "bshd"])
 
 
 def read_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Keywords for attention(). A made-up problem also needs its Shape.layout_options()."""
-    given = {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
-    return {"layout": _LAYOUTS[args.layout], **given}
+    """The keywords for attention() that the user has set. A made-up problem also needs its Shape.layout_options()."""
+    return {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
