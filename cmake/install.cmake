@@ -1,6 +1,7 @@
 # Installs the library as a package for find_package(fourstroke).
 include(CMakePackageConfigHelpers)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/fourstroke)
 install(TARGETS fourstroke EXPORT fourstroke-targets)
 install(DIRECTORY include/ TYPE INCLUDE)

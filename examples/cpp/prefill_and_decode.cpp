@@ -26,7 +26,7 @@ Activations made_up(std::int64_t tokens, std::int64_t heads, double frequency) {
   return result;
 }
 
-int main() {
+int main() try {
   Activations q = made_up(kTokens, kHeads, 0.3);
   const fs::Tensor last_query(&q.values[(kTokens - 1) * kHeads * kWidth], fs::DType::float32, {1, 1, kHeads, kWidth});
 
@@ -48,4 +48,7 @@ int main() {
     std::printf("layer %d: prefill %f, decode %f\n", layer, prefilled.values.back(), decoded.values.back());
     if (!(std::abs(prefilled.values.back() - decoded.values.back()) < 1e-5)) return 1;
   }
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 2;
 }

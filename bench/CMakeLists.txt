@@ -1,0 +1,11 @@
+find_package(benchmark REQUIRED)
+
+add_executable(fourstroke_microkernels)
+target_link_libraries(fourstroke_microkernels PRIVATE fourstroke benchmark::benchmark_main)
+
+foreach(isa IN LISTS FOURSTROKE_ISAS)
+  add_library(fourstroke_microkernels_${isa} OBJECT microkernels.cpp)
+  fourstroke_use_isa(fourstroke_microkernels_${isa} ${isa})
+  target_link_libraries(fourstroke_microkernels_${isa} PRIVATE benchmark::benchmark)
+  target_link_libraries(fourstroke_microkernels PRIVATE fourstroke_microkernels_${isa})
+endforeach()

@@ -1,0 +1,129 @@
+// The inner loops of both kernels, on one core and one tile that stays in its cache. Compiled once for each
+// instruction set; those that the CPU lacks are not listed.
+#include <benchmark/benchmark.h>
+
+#include <string>
+
+#include "cpu/isa.h"
+#include "cpu/kernels/group_products.h"
+#include "cpu/kernels/softmax.h"
+
+FOURSTROKE_ISA_BEGIN
+
+extern const Kernels kKernels;
+
+namespace {
+
+constexpr int64_t kWidth = 128;
+constexpr int64_t kPanelKeys = kMaxBlockKv;
+constexpr int64_t kGroupKeys = 32;
+constexpr Stretch kNothingToFetch{0, 1, 0};
+
+/// Read as any 16-bit type, its bytes are ordinary numbers too.
+struct Buffer {
+  Buffer() { std::fill(std::begin(data), std::end(data), std::bit_cast<float>(0x3C003C00)); }
+
+  alignas(64) float data[kPanelKeys * row_pitch(kWidth)];
+};
+
+struct GroupRows {
+  explicit GroupRows(DType dtype) {
+    const auto* first = reinterpret_cast<const std::byte*>(memory.data);
+    for (int64_t key = 0; key < kGroupKeys; ++key) rows[key] = first + key * kWidth * size_of(dtype);
+  }
+  [[nodiscard]] RowList list() const { return {rows, 0, kGroupKeys, kWidth / kChunk}; }
+
+  Buffer memory;
+  const std::byte* rows[kGroupKeys];
+};
+
+void report(benchmark::State& state, const char* unit, int64_t per_iteration) {
+  state.counters[unit] = {static_cast<double>(per_iteration), benchmark::Counter::kIsIterationInvariantRate};
+}
+
+void time_multiply_keys(benchmark::State& state) {
+  Buffer keys, queries, scores;
+  PacedPrefetch ahead{PrefetchCursor(&kNothingToFetch), 0};
+  for ([[maybe_unused]] auto iteration : state) {
+    multiply_keys({keys.data, row_pitch(kWidth), kWidth}, kPanelKeys, queries.data, scores.data, ahead);
+    benchmark::DoNotOptimize(scores.data);
+  }
+  report(state, "FLOP", 2 * kPanelRows * kPanelKeys * kWidth);
+}
+
+void time_multiply_values(benchmark::State& state) {
+  Buffer values, weights, accumulators;
+  const Vec rescale[2] = {splat(0.5F), splat(0.5F)};
+  PacedPrefetch ahead{PrefetchCursor(&kNothingToFetch), 0};
+  for ([[maybe_unused]] auto iteration : state) {
+    multiply_values({{values.data, row_pitch(kWidth), kWidth}, kPanelKeys, weights.data, rescale, accumulators.data},
+                    ahead);
+    benchmark::DoNotOptimize(accumulators.data);
+  }
+  report(state, "FLOP", 2 * kPanelRows * kPanelKeys * kWidth);
+}
+
+/// Counted in scores, since what an exponential costs in FLOP is a matter of convention.
+void time_online_softmax(benchmark::State& state) {
+  Buffer scores, weights, row_max, row_sum;
+  for ([[maybe_unused]] auto iteration : state) {
+    Vec rescale[2];
+    benchmark::DoNotOptimize(scores.data);
+    online_softmax(scores.data, kPanelKeys, weights.data, row_max.data, row_sum.data, rescale);
+    benchmark::DoNotOptimize(weights.data);
+    benchmark::DoNotOptimize(row_sum.data);
+  }
+  report(state, "scores", kPanelRows * kPanelKeys);
+}
+
+void time_score_group(benchmark::State& state, DType dtype) {
+  const GroupRows keys(dtype);
+  Buffer queries, scores;
+  PrefetchCursor ahead(&kNothingToFetch);
+  for ([[maybe_unused]] auto iteration : state) {
+    group_products(dtype).score[state.range(0) / 2](keys.list(), queries.data, scores.data, ahead);
+    benchmark::DoNotOptimize(scores.data);
+  }
+  report(state, "FLOP", 2 * state.range(0) * kGroupKeys * kWidth);
+}
+
+void time_weigh_group(benchmark::State& state, DType dtype) {
+  const GroupRows values(dtype);
+  Buffer weights, accumulators;
+  const GroupWeights group{weights.data, nullptr, splat(0.5F)};
+  PrefetchCursor ahead(&kNothingToFetch);
+  for ([[maybe_unused]] auto iteration : state) {
+    group_products(dtype).weigh[state.range(0) / 2](values.list(), group, accumulators.data, ahead);
+    benchmark::DoNotOptimize(accumulators.data);
+  }
+  report(state, "FLOP", 2 * state.range(0) * kGroupKeys * kWidth);
+}
+
+}  // namespace
+
+FOURSTROKE_ISA_END
+
+// Runs on any CPU, so it stands outside the region that enables the instructions.
+namespace fourstroke::cpu::FOURSTROKE_ISA {
+namespace {
+
+bool register_benchmarks() {
+  const auto isa = std::find_if(isas().begin(), isas().end(), [](const Isa& any) { return any.kernels == &kKernels; });
+  if (!isa->supported) return false;
+  const auto add = [&](const std::string& name, auto function, auto... arguments) {
+    return benchmark::RegisterBenchmark((isa->name + ("/" + name)).c_str(), function, arguments...);
+  };
+  add("multiply_keys", time_multiply_keys);
+  add("multiply_values", time_multiply_values);
+  add("online_softmax", time_online_softmax);
+  for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
+    add(std::string("score_group/") + name_of(dtype), time_score_group, dtype)->ArgName("rows")->Arg(1)->Arg(4);
+    add(std::string("weigh_group/") + name_of(dtype), time_weigh_group, dtype)->ArgName("rows")->Arg(1)->Arg(4);
+  }
+  return true;
+}
+
+[[maybe_unused]] const bool registered = register_benchmarks();
+
+}  // namespace
+}  // namespace fourstroke::cpu::FOURSTROKE_ISA

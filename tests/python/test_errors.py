@@ -1,0 +1,81 @@
+"""Bad input raises ValueError or TypeError, names its cause, and writes nothing."""
+
+import re
+
+import fourstroke as fs
+import numpy as np
+import pytest
+from oracle import normal, qkv
+
+Q, K, V = qkv()
+
+BAD_VALUES = [
+    ({"q": normal(2, 5, 3, 16)}, "q has 3 heads"),
+    ({"q": Q[0]}, "q has shape [5, 4, 16]"),
+    ({"k": K[None]}, "k has 5 axes"),
+    ({"v": V[:, 1:]}, "v differs from k"),
+    ({"layout": "sbhd"}, "layout is 'sbhd'"),
+    ({"backend": "abacus"}, "backend is 'abacus'"),
+    ({"scale": float("inf")}, "scale is inf"),
+    ({"window": (-1, None)}, "window has left side -1"),
+    ({"kv_lens": [40, 41]}, "kv_lens[1] is 41"),
+    ({"mask": np.ones((5, 39), bool)}, "mask has shape [5, 39]"),
+    ({"block_table": [[0], [2]]}, "block_table[1, 0] is 2"),
+    ({"indices": np.full((2, 5, 1), 40)}, "indices holds 40"),
+    ({"out": Q}, "out has shape [2, 5, 4, 16]"),
+    ({"out": V.reshape(2, 20, 4, 24)[:, :5]}, "out overlaps v"),
+    ({"out": np.broadcast_to(np.float32(0), (2, 5, 4, 24))}, "out is read-only"),
+]
+
+BAD_TYPES = [
+    ({"q": None}, "q is of type NoneType"),
+    ({"k": "keys"}, "k is of type str"),
+    ({"q": Q.astype(np.float16)}, "q is float16, k is float32"),
+    ({name: x.astype(np.float64) for name, x in zip("qkv", (Q, K, V), strict=True)}, "q is float64"),
+    ({"v": V.astype(np.complex64)}, "v is complex64"),
+    ({"v": V.astype(V.dtype.newbyteorder())}, "f4; expected float32"),
+    ({"mask": np.ones((5, 40), np.int64)}, "mask is int64"),
+    ({"kv_lens": [1.5, 2]}, "kv_lens is float64"),
+    ({"window": 5}, "window is 5"),
+    ({"chunk": 2.5}, "chunk is 2.5"),
+    ({"keep_first": 2**70}, "keep_first is"),
+    ({"scale": "1"}, "scale is '1'"),
+    ({"causal": "no"}, "causal is 'no'"),
+    ({"layout": 3}, "layout is 3"),
+    ({"is_causal": True}, "is_causal"),
+    ({"out": [0.0]}, "out is of type list"),
+    ({"out": np.zeros((2, 5, 4, 24), np.float16)}, "out is float16"),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [pytest.param(ValueError, *case, id=case[1]) for case in BAD_VALUES]
+    + [pytest.param(TypeError, *case, id=case[1]) for case in BAD_TYPES],
+)
+def test_attention_refuses(kind, change, message):
+    out = np.full((2, 5, 4, 24), 7, np.float32)
+    with pytest.raises(kind, match=re.escape(message)):
+        fs.attention(**{"q": Q, "k": K, "v": V, "out": out} | change)
+    assert (out == 7).all()
+
+
+def test_merge_refuses_parts_that_disagree():
+    out, lse = fs.attention(Q, K, V, return_lse=True)
+    with pytest.raises(ValueError, match="0 outs and 0 lses"):
+        fs.merge([], [])
+    with pytest.raises(ValueError, match="2 outs and 1 lses"):
+        fs.merge([out, out], [lse])
+    with pytest.raises(ValueError, match=r"lses\[0\] has shape"):
+        fs.merge([out], [lse], layout="bhsd")
+    with pytest.raises(TypeError, match=r"lses\[0\] is float64"):
+        fs.merge([out], [lse.astype(np.float64)])
+
+
+def test_plan_refuses_unknown_names():
+    with pytest.raises(ValueError, match="target is 'abacus'"):
+        fs.plan(Q, K, V, target="abacus")
+    with pytest.raises(ValueError, match=r"'color'; expected one of: .*block_kv"):
+        fs.plan(Q, K, V, overrides={"color": 1})
+    with pytest.raises(TypeError, match="is_causal"):
+        fs.plan(Q, K, V, is_causal=True)
