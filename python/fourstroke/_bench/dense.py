@@ -2,20 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import fourstroke as fs
 from fourstroke._bench import peers
 from fourstroke._bench.problem import Problem
 from fourstroke._bench.rotation import rotating
-from fourstroke._bench.trial import Case, Contender, Goal, Setting, Trial, always
+from fourstroke._bench.trial import Call, Case, Contender, Goal, Setting, Trial, always
 from fourstroke._workload import Shape, Tensor
 
 
 def plain(problem: Problem, name: str = "fourstroke") -> Contender:
     q, options, width = problem.q, problem.options, problem.shape.v_head_dim
 
-    def bind(k: Tensor, v: Tensor | None = None) -> Callable[[], Any]:
+    def bind(k: Tensor, v: Tensor | None = None) -> Call:
         return functools.partial(fs.attention, q, k, k[..., :width] if v is None else v, **options)
 
     error = problem.sample.error(bind(*problem.caches())(), problem.shape.layout)

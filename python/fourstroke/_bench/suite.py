@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import fourstroke as fs
-from fourstroke._bench import dense, footprint, peers
+from fourstroke._bench import dense, footprint, peers, serving
 from fourstroke._bench.rounds import Rival, Timing, time_trial
 from fourstroke._bench.trial import Case, Goal, Setting
 from fourstroke._workload import Shape
 
-CASES = (*dense.CASES,)
+CASES = (*dense.CASES, *serving.CASES)
 MEMORY = "memory"
 NAMES = (*(case.name for case in CASES), MEMORY)
 

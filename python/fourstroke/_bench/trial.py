@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-Call: TypeAlias = Callable[[], object]
+Call: TypeAlias = Callable[[], Any]
 
 
 @dataclass(frozen=True)

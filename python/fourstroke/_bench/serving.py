@@ -1,0 +1,114 @@
+"""Paging, packing and sparsity, each against the plain call of ours that it should keep up with."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import fourstroke as fs
+from fourstroke._accuracy import Sample, as_bshd
+from fourstroke._bench.dense import plain
+from fourstroke._bench.problem import Problem, aligned_copy
+from fourstroke._bench.rotation import rotating
+from fourstroke._bench.trial import Call, Case, Contender, Goal, Setting, Trial, always
+from fourstroke._workload import Shape, Tensor
+
+
+def _paged(page_size: int, setting: Setting) -> Trial:
+    problem = Problem(Shape(1, 32, 8, 1, 8192, 128, 128, setting.dtype, setting.layout))
+    order = np.random.default_rng(0).permutation(problem.shape.kv_len // page_size)
+
+    def shuffled_pool(cache: Tensor) -> Tensor:
+        pages = as_bshd(cache, setting.layout).reshape(-1, page_size, 8, 128)[order]
+        return aligned_copy(pages.swapaxes(1, 2) if setting.layout == "bhsd" else pages)
+
+    table = np.argsort(order).astype(np.int32)[None]
+
+    def bind(k: Tensor, v: Tensor) -> Call:
+        return functools.partial(fs.attention, problem.q, k, v, block_table=table, **problem.options)
+
+    pools = [shuffled_pool(cache) for cache in problem.caches()]
+    ours = Contender("fourstroke", rotating(bind, *pools), problem.sample.error(bind(*pools)(), setting.layout))
+    baseline = plain(problem, "contiguous")
+    return Trial(ours, problem.sample.tolerance, problem.flops(), problem.kv_bytes(), baseline=baseline)
+
+
+def _packed(setting: Setting) -> Trial:
+    """One prefill and 31 decodes. In bhsd, each head's tokens lie together."""
+    length, decodes = 2048, 31
+    shape = Shape(1, 32, 8, length + decodes, (1 + decodes) * length, 128, 128, setting.dtype, setting.layout)
+    stored_q, *caches = shape.random()
+    starts = {"cu_seqlens_q": np.r_[0, length : shape.q_len + 1], "cu_seqlens_k": np.arange(decodes + 2) * length}
+
+    def tokens(tensor: Tensor) -> Tensor:
+        return as_bshd(tensor, setting.layout).squeeze(0)
+
+    def apart(*tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        packed = [tokens(tensor) for tensor in tensors]
+        return [t[None, :length] for t in packed], [t[length:].reshape(decodes, -1, *t.shape[1:]) for t in packed]
+
+    def one_call(k: Tensor, v: Tensor) -> Call:
+        options: dict[str, Any] = {"layout": "thd", "causal": True, **starts}
+        return functools.partial(fs.attention, tokens(stored_q), tokens(k), tokens(v), **options)
+
+    def two_calls(k: Tensor, v: Tensor) -> Call:
+        parts = apart(stored_q, k, v)
+        return lambda: [fs.attention(*part, causal=True) for part in parts]
+
+    # A sample of all rows would hardly ever meet a decode.
+    samples = [Sample(q, k, v, {"causal": True}) for q, k, v in apart(stored_q, *caches)]
+
+    def contender(name: str, bind: Callable[..., Call], outs: list[Tensor]) -> Contender:
+        errors = [sample.error(out, "bshd") for sample, out in zip(samples, outs, strict=True)]
+        return Contender(name, rotating(bind, *caches), float(np.max(errors)))
+
+    out = one_call(*caches)()
+    return Trial(
+        contender("fourstroke", one_call, [out[None, :length], out[length:, None]]),
+        min(sample.tolerance for sample in samples),
+        flops=4.0 * shape.head_dim * shape.heads * (length * (length + 1) / 2 + decodes * length),
+        kv_bytes=sum(cache.nbytes for cache in caches),
+        baseline=contender("two calls", two_calls, two_calls(*caches)()),
+    )
+
+
+def _block_mask(setting: Setting) -> Trial:
+    """Each block of queries sees its own random eighth of the blocks of keys, the same for all heads."""
+    problem = Problem(Shape(1, 8, 2, 4096, 4096, 128, 128, setting.dtype, setting.layout))
+    blocks = np.random.default_rng(0).permuted(np.tile(np.arange(32) % 8 == 0, (32, 1)), axis=1)
+    options = {**problem.options, "block_mask": blocks, "block_size": (128, 128)}
+    sample = Sample(problem.q, problem.k, problem.v, options)
+    next_call = always(fs.attention, problem.q, problem.k, problem.v, **options)
+    ours = Contender("fourstroke", next_call, sample.error(next_call()(), setting.layout))
+    return Trial(ours, sample.tolerance, problem.flops() / 8, problem.kv_bytes(), baseline=plain(problem, "dense"))
+
+
+def _top_k(setting: Setting) -> Trial:
+    dense = Problem(Shape(1, 128, 1, 1, 2048, 576, 512, setting.dtype, setting.layout, v_in_k=True))
+    keys, rng = 32768, np.random.default_rng(0)
+    q, k, v = dataclasses.replace(dense.shape, kv_len=keys).random()
+
+    def choose() -> dict[str, Any]:
+        """Unsorted, as a top-k leaves them. New each time, or the few keys in use would all stay in a CPU cache."""
+        indices = rng.choice(keys, (1, 1, dense.shape.kv_len), replace=False).astype(np.int32)
+        return {"layout": setting.layout, "indices": indices}
+
+    options = choose()
+    sample = Sample(q, k, v, options)
+    ours = Contender(
+        "fourstroke",
+        rotating(lambda k: functools.partial(fs.attention, q, k, k[..., : v.shape[-1]], **choose()), k),
+        sample.error(fs.attention(q, k, v, **options), setting.layout),
+    )
+    return Trial(ours, sample.tolerance, dense.flops(), dense.kv_bytes(), baseline=plain(dense, "dense on 2k"))
+
+
+CASES = (
+    Case("pages of 16", functools.partial(_paged, 16), Goal(speedup=0.9)),
+    Case("pages of 1", functools.partial(_paged, 1), Goal(speedup=0.7)),
+    Case("packed", _packed, Goal(speedup=1)),
+    Case("block mask", _block_mask, Goal(speedup=6)),
+    Case("top 2k of 32k", _top_k, Goal(speedup=1 / 1.3)),
+)
