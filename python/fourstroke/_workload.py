@@ -100,7 +100,7 @@ def visible_flops(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -
     counting = {name: value for name, value in options.items() if name not in ("alibi_slopes", "sinks", "backend")}
     if "mask" in options and options["mask"].dtype != bool:
         counting["mask"] = options["mask"] != -np.inf
-    head_axis = 1 if options.get("layout") in ("bhsd", "thd") else 2
+    head_axis = 1 if options.get("layout") == "bhsd" else -2
     heads = q.shape[head_axis]
     counted_heads = heads if "mask" in options or "block_mask" in options else 1
 

@@ -1,0 +1,202 @@
+"""The benchmarks' arithmetic, checks and reports. No test here depends on how fast anything runs."""
+
+import dataclasses
+import itertools
+import json
+from types import SimpleNamespace
+
+import fourstroke as fs
+import numpy as np
+import pytest
+from fourstroke._bench import dense, footprint, peers, rounds, suite
+from fourstroke._bench.problem import Form, Problem
+from fourstroke._bench.rotation import rotating
+from fourstroke._bench.trial import Case, Contender, Goal, Setting, Trial
+from fourstroke._cli import main
+from fourstroke._workload import Shape, visible_flops
+
+SMALL = {
+    "causal": (Shape(2, 4, 2, 40, 40, 16, 16), {"causal": True}),
+    "window": (Shape(1, 4, 2, 40, 40, 16, 16), {"window": 7}),
+    "encoder": (Shape(2, 3, 3, 40, 40, 16, 16), {}),
+    "decode": (Shape(2, 4, 2, 1, 50, 16, 16), {}),
+    "speculative": (Shape(1, 4, 2, 3, 50, 16, 16), {"causal": True}),
+    "MLA": (Shape(1, 4, 1, 1, 50, 24, 16, v_in_k=True), {}),
+}
+
+
+class Machine:
+    """A clock that only contenders move, and fixed ceilings."""
+
+    def __init__(self, monkeypatch):
+        self.now = 0.0
+        monkeypatch.setattr(rounds, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        monkeypatch.setattr(rounds, "_probes", lambda *_: (lambda: 100e9, lambda: 10e9))
+
+    def contender(self, name, seconds):
+        def call():
+            self.now += seconds
+
+        return Contender(name, lambda: call, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("flops", "kv_bytes", "share", "bound"), [(8e7, 1e6, 0.8, "compute"), (1e7, 6e6, 0.6, "memory")]
+)
+def test_share_and_ratios(flops, kv_bytes, share, bound, monkeypatch):
+    machine = Machine(monkeypatch)
+    ours, peer, baseline = machine.contender("ours", 1e-3), machine.contender("peer", 0.3), machine.contender("b", 5e-4)
+    timing = rounds.time_trial(Trial(ours, 1, flops, kv_bytes, [peer], baseline), "bfloat16", rounds=3)
+    assert (timing.rounds, timing.bound) == (3, bound)
+    assert (timing.seconds, timing.share) == pytest.approx((1e-3, share))
+    assert (timing.peers[0].speedup, timing.baseline.speedup) == pytest.approx((300, 0.5))
+
+
+def test_a_ratio_is_the_median_of_the_rounds_ratios(monkeypatch):
+    machine = Machine(monkeypatch)
+    readings = [[1e9] * 3, [1.0, 10.0, 100.0], [1e9] * 3, [2.0, 50.0, 300.0]]
+    monkeypatch.setattr(rounds, "_interleave", lambda *_: readings)
+    trial = Trial(machine.contender("ours", 1), 1, 1, 1, [machine.contender("peer", 1)])
+    assert rounds.time_trial(trial, "bfloat16").peers[0].speedup == 3
+
+
+def test_rounds_interleave_in_both_directions():
+    turns = itertools.count()
+    assert rounds._interleave([lambda: next(turns)] * 3, 3) == [[0, 5, 6], [1, 4, 7], [2, 3, 8]]
+
+
+def test_the_fastest_form_wins_despite_a_slow_first_call(monkeypatch):
+    machine = Machine(monkeypatch)
+    forms = {machine.contender("slow", 0.003): 0.003, machine.contender("fast", 0.002): 0.1}
+    assert rounds.fastest(forms).name == "fast"
+
+
+def test_decode_reads_384_mb_before_it_meets_the_same_keys_again():
+    k = np.empty((5, 1 << 20), "bfloat16")
+    first, second = (rotating(lambda k: k.ctypes.data, k) for _ in range(2))
+    addresses = [(first if turn % 3 else second)() for turn in range(200)]
+    apart = (384 << 20) // k.nbytes + 1
+    for begin in range(len(addresses) - apart):
+        assert np.diff(np.sort(addresses[begin : begin + apart + 1])).min() >= k.nbytes
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_only_visible_pairs_count_as_work(name):
+    shape, options = SMALL[name]
+    problem = Problem(shape, **options)
+    assert problem.flops() == visible_flops(problem.q, problem.k, problem.v, problem.options)
+    widths = shape.head_dim + (0 if shape.v_in_k else shape.v_head_dim)
+    assert problem.kv_bytes() == shape.batch * shape.kv_heads * shape.kv_len * widths * 2
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("peer", peers.PEERS)
+def test_every_form_of_a_peer_computes_the_same_attention(peer, dtype, layout):
+    if peer not in peers.installed():
+        pytest.skip(f"{peer} is not installed")
+    for name, (shape, options) in SMALL.items():
+        problem = Problem(dataclasses.replace(shape, dtype=dtype, layout=layout), **options)
+        forms = peers.load(peer).forms(problem)
+        assert forms, name
+        for label, make in forms.items():
+            form = make()
+            error = problem.sample.error(form.as_bshd(form.bind(*form.caches)()), "bshd")
+            assert error < 5 * problem.sample.tolerance, (name, label)
+
+
+def test_a_wrong_peer_is_left_out(monkeypatch, capsys):
+    problem = Problem(SMALL["causal"][0], causal=True)
+    unmasked = Form([problem.k, problem.v], lambda k, v: lambda: fs.attention(problem.q, k, v), lambda out: out)
+    monkeypatch.setattr(peers, "load", lambda _: SimpleNamespace(forms=lambda _: {"unmasked": lambda: unmasked}))
+    assert peers.best_form("careless", problem) is None
+    assert "careless (unmasked) is left out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("error", [0.5, np.nan])
+def test_a_wrong_result_of_ours_is_not_timed_and_fails(error, monkeypatch, capsys):
+    trial = Trial(Contender("ours", pytest.fail, error), 1e-3, 1, 1)
+    monkeypatch.setattr(suite, "CASES", [Case("tiny", lambda _: trial)])
+    assert main(["bench", "--case", "tiny", "--peers", "none"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+    assert main(["bench", "--case", "tiny", "--peers", "none", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["results"][0]["timing"] is None
+
+
+@pytest.mark.parametrize(
+    ("goal", "peer_speedup", "met"),
+    [
+        (Goal(0.6, 2), 2.1, True),
+        (Goal(0.6, 2), 1.9, False),
+        (Goal(0.8, 2), 2.1, False),
+        (Goal(0.6, 2), None, None),
+        (Goal(0.8, 2), None, False),
+        (Goal(), 2.1, None),
+    ],
+)
+def test_goals(goal, peer_speedup, met):
+    rivals = [rounds.Rival("torch", "", 1, peer_speedup, 0)] if peer_speedup else []
+    timing = rounds.Timing(1, 1, 0.7, (0.7, 0.7), "memory", 1, 1, rivals, None)
+    assert suite.Result("case", "bfloat16", "bshd", 1, 1, 0, 1, goal, timing).goal_met() is met
+
+
+def test_cases_are_picked_by_name_or_by_its_beginning():
+    assert suite.select(["mla-16", "CAUSAL"]) == ["causal 512", "causal 2k", "causal 8k", "MLA 16"]
+    assert suite.select(["pages of 1"]) == ["pages of 1"]
+    assert suite.select([]) == list(suite.NAMES)
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize("name", ["pages of 16", "top 2k of 32k"])
+def test_cases_with_a_baseline_are_right_and_run_on_stand_ins(name, layout):
+    trial = next(case for case in suite.CASES if case.name == name).build(Setting("bfloat16", layout))
+    for contender in (trial.ours, trial.baseline):
+        assert 0 < contender.error <= trial.tolerance
+        assert np.isfinite(contender.next_call()()).all()
+
+
+def test_table_json_and_plot(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(suite, "CASES", [Case("encoder", dense.dense(1, (2, 2), (64, 64), 32), Goal(share=0.7))])
+    arguments = ["bench", "--case", "encoder", "--layout", "all", "--rounds", "2"]
+    assert main([*arguments, "--json", "--plot", str(tmp_path / "speed.svg")]) == 0
+    out, err = capsys.readouterr()
+    report = json.loads(out)
+    assert report["version"] == 1
+    assert [result["layout"] for result in report["results"]] == ["bshd", "bhsd"]
+    assert report["results"][0]["flops"] == 4 * 2 * 64 * 64 * 32
+    assert [peer["name"] for peer in report["results"][0]["timing"]["peers"]] == ["torch"] * (
+        "torch" in peers.installed()
+    )
+    assert "[2/2] encoder" in err
+    assert "encoder" in (tmp_path / "speed.svg").read_text()
+
+    assert main([*arguments, "--peers", "none"]) == 0
+    table = capsys.readouterr().out
+    assert table.count("encoder") == 2
+    assert "torch" not in table
+
+
+@pytest.mark.skipif(not footprint.measurable(), reason="needs Linux's count of resident memory")
+def test_the_footprint_leaves_out_inputs_and_output_but_not_the_workspace():
+    shape = Shape(1, 128, 1, 1, 32768, 576, 512, v_in_k=True)
+    workspace = fs.plan(*shape.placeholders()).to_dict()["workspace_bytes"]
+    assert workspace / 4 < footprint.extra_bytes(shape) < workspace + shape.kv_len * shape.head_dim
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--case warp", "decode 8k"),
+        ("--rounds 0", "--rounds"),
+        ("--plot x.doc", "plot"),
+        ("--plot absent/x.png", "x.png"),
+    ],
+)
+def test_bad_flags_are_refused_before_the_work(flags, cause, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(suite, "run")
+    assert main(["bench", *flags.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
