@@ -71,7 +71,8 @@ lint-cpp: tools
 sanitize: tools
 	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='$(CXXFLAGS) -g1 $(SANITIZERS)'
 	$(BUILD) build/sanitize
-	FOURSTROKE_TEST_SEEDS=$${FOURSTROKE_TEST_SEEDS:-10} $(CTEST) build/sanitize -E installed_package
+	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/lsan.supp FOURSTROKE_TEST_SEEDS=$${FOURSTROKE_TEST_SEEDS:-10} \
+	  $(CTEST) build/sanitize -E installed_package
 
 emulate: emulate-neon emulate-old-x86
 

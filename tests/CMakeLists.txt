@@ -14,7 +14,7 @@ endif()
 # Tests spend their time in the library, so their own code is optimized no further than `level`.
 function(fourstroke_test_code target level)
   fourstroke_internal(${target})
-  target_compile_options(${target} PRIVATE ${level})
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${level}>)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 

@@ -18,6 +18,6 @@ if("avx512" IN_LIST FOURSTROKE_ISAS)
   target_include_directories(fourstroke_avx512_model BEFORE PRIVATE avx512_model)
   target_compile_definitions(fourstroke_avx512_model PRIVATE
     FOURSTROKE_ISA=avx512_model FOURSTROKE_ISA_HEADER="cpu/simd/avx512.h")
-  target_compile_options(fourstroke_avx512_model PRIVATE -Og -Wno-psabi)
+  target_compile_options(fourstroke_avx512_model PRIVATE $<$<CONFIG:Release>:-Og> -Wno-psabi)
   target_sources(fourstroke_test_support INTERFACE $<TARGET_OBJECTS:fourstroke_avx512_model>)
 endif()

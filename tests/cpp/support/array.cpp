@@ -13,6 +13,7 @@ namespace fourstroke::test {
 namespace {
 
 void protect(void* first, int64_t bytes, int access) {
+  if (bytes == 0) return;  // Linux takes an empty range, but QEMU does not.
   const auto lead = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(first) % page_bytes());
   if (mprotect(static_cast<std::byte*>(first) - lead, round_up(lead + bytes, page_bytes()), access) != 0) {
     throw std::system_error(errno, std::generic_category(), "mprotect");
