@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP
   bindings/arrays.cpp
   bindings/attention.cpp
   bindings/module.cpp

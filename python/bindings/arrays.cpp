@@ -68,14 +68,14 @@ MutableTensor Arrays::view(const char* name, nb::handle array, bool writable) {
 
 /// By the buffer protocol without a format string, which the types of ml_dtypes do not have.
 MutableTensor Arrays::view_numpy(const char* name, nb::handle array, bool writable) {
-  const nb::handle code = PyDict_GetItem(helpers.numpy_dtypes.ptr(), nb::getattr(array, "dtype").ptr());
-  if (!code.is_valid()) refuse_dtype(name, array);
+  const int code = nb::cast<int>(helpers.numpy_dtypes[nb::getattr(array, "dtype")]);
+  if (code < 0) refuse_dtype(name, array);
   Py_buffer& buffer = buffers_.emplace_back();
   if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
   if (writable && buffer.readonly != 0) fail(name, " is read-only; expected an array that can be written");
   MutableTensor tensor = with_rank(name, buffer.ndim);
   tensor.data = buffer.buf;
-  tensor.dtype = static_cast<DType>(nb::cast<int>(code));
+  tensor.dtype = static_cast<DType>(code);
   for (int axis = 0; axis < tensor.rank; ++axis) {
     tensor.shape[axis] = buffer.shape[axis];
     tensor.strides[axis] = buffer.strides[axis] / buffer.itemsize;
@@ -130,12 +130,10 @@ nb::object Results::to_python() const {
 void bind_arrays(nb::module_& module) {
   const nb::module_ arrays = nb::module_::import_("fourstroke._arrays");
   const auto keep = [&](const char* name) { return nb::getattr(arrays, name).release(); };
-  nb::dict numpy_dtypes;
-  for (const DlpackType& type : kDlpackTypes) {
-    numpy_dtypes[arrays.attr("numpy_dtype")(name_of(type.dtype))] = static_cast<int>(type.dtype);
-  }
-  helpers = {nb::getattr(nb::module_::import_("numpy"), "ndarray").release(), numpy_dtypes.release(), keep("exported"),
-             keep("empty"), keep("as_result")};
+  nb::list names;
+  for (const DlpackType& type : kDlpackTypes) names.append(name_of(type.dtype));
+  helpers = {nb::getattr(nb::module_::import_("numpy"), "ndarray").release(),
+             arrays.attr("DtypeCodes")(names).release(), keep("exported"), keep("empty"), keep("as_result")};
   module.def("to_dlpack", to_dlpack);
 }
 

@@ -1,12 +1,21 @@
 """What the extension needs to know about array frameworks. It calls these; none of them imports a framework."""
 
+import importlib
 import sys
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the names of its types)
 import numpy as np
 
-numpy_dtype = np.dtype
+
+class DtypeCodes(dict[object, int]):
+    """The place of a NumPy dtype among `names`, or -1. Filled on demand, as ml_dtypes is slow to import."""
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    def __missing__(self, dtype: np.dtype[Any]) -> int:
+        self[dtype] = self._names.index(dtype.name) if dtype.isnative and dtype.name in self._names else -1
+        return self[dtype]
 
 
 def _torch_of(array: object) -> Any:
@@ -38,6 +47,8 @@ def exported(name: str, array: Any, writable: bool) -> object:
 def empty(like: Any, shape: list[int], dtype: str) -> object:
     if torch := _torch_of(like):
         return like.new_empty(shape, dtype=getattr(torch, dtype))
+    if "ml_dtypes" not in sys.modules and dtype not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name
     return np.empty(shape, dtype)
 
 

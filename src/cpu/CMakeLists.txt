@@ -6,6 +6,8 @@ function(fourstroke_use_isa target isa)
   set(features_avx512 "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
   fourstroke_internal(${target})
   target_compile_definitions(${target} PRIVATE FOURSTROKE_ISA=${isa} FOURSTROKE_ISA_HEADER="cpu/simd/${isa}.h")
+  # GCC would otherwise move dependent FMAs next to each other, and spill the sums that the source keeps apart.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   if(DEFINED features_${isa})
     target_compile_definitions(${target} PRIVATE FOURSTROKE_ISA_FEATURES="${features_${isa}}")
   endif()

@@ -74,7 +74,7 @@ Coverage mask_coverage(const Task& task, Range kv_heads, Range rows, Range keys)
   return by_elements == Coverage::clear ? by_blocks : by_elements;
 }
 
-Tile survey(const Task& task, int64_t kv_head, Range rows, const KeyBlock& block) {
+Tile survey(const Task& task, Range kv_heads, Range rows, const KeyBlock& block) {
   const Problem& problem = task.problem;
   const Range all{0, block.count};
   // Chosen keys have already passed the rules of their one query's position.
@@ -84,7 +84,7 @@ Tile survey(const Task& task, int64_t kv_head, Range rows, const KeyBlock& block
   const Range queries = queries_of(problem, rows);
   const Range live = seen_by_any(problem, task.sequence, queries).within(all.shifted(first));
   if (live.empty()) return {};
-  const Coverage masks = mask_coverage(task, {kv_head, kv_head + 1}, rows, live);
+  const Coverage masks = mask_coverage(task, kv_heads, rows, live);
   if (masks == Coverage::hidden) return {};
 
   Range edge = live;

@@ -16,6 +16,6 @@ struct Tile {
   Range edge;  ///< Outside it, every row sees every live key, and nothing is added to its score.
 };
 
-Tile survey(const Task& task, int64_t kv_head, Range rows, const KeyBlock& block);
+Tile survey(const Task& task, Range kv_heads, Range rows, const KeyBlock& block);
 
 }  // namespace fourstroke::cpu

@@ -1,4 +1,4 @@
-// Asks for the next key block one cache line at a time, from inside the loops that work on this one.
+// Asks for the next key block a few cache lines at a time, from inside the loops that work on this one.
 // Spread out like that, memory and arithmetic overlap; a burst of requests would only stall the core.
 #pragma once
 
@@ -8,46 +8,61 @@ namespace fourstroke::cpu {
 
 inline constexpr int64_t kLineBytes = 64;
 
-/// Addresses from `begin`, `step` apart. The list's closing stretch has a step of 0, and so never ends.
+template <class Byte>
+[[gnu::always_inline]] inline void prefetch_row(const BasicHeads<Byte>& tensor, const std::byte* row) {
+  if (!tensor.rows_are_dense()) return;
+  const int64_t bytes = tensor.width * tensor.dim_stride;
+  for (int64_t offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(row + offset);
+  __builtin_prefetch(row + bytes - 1);
+}
+
 struct Stretch {
-  std::uintptr_t begin, end, step;
+  std::uintptr_t begin, end;
 };
 
-/// Small enough for a hot loop to copy into registers.
+/// Small enough for a hot loop to copy into registers. Once the list is done it stays on the closing stretch.
 class PrefetchCursor {
  public:
-  explicit PrefetchCursor(const Stretch* list) : current_(*list), next_(list + 1) {}
+  PrefetchCursor(const Stretch* first, const Stretch* closing, int64_t passes)
+      : current_(*first), place_(first), closing_(closing), pace_(ceil_div(kLineBytes, passes)) {}
 
-  [[gnu::always_inline]] void fetch(int64_t lines) {
-    for (int64_t n = 0; n < lines; ++n) {
-      __builtin_prefetch(reinterpret_cast<const void*>(current_.begin), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-      current_.begin += current_.step;
-      if (current_.begin >= current_.end) current_ = *next_++;
+  /// To be called for each Bytes that the loop reads. Best for several lines at once: the test costs as much as two.
+  template <int64_t Bytes>
+  [[gnu::always_inline]] void fetch() {
+    for (int64_t offset = 0; offset < Bytes; offset += kLineBytes) prefetch(current_.begin + offset);
+    current_.begin += (Bytes * pace_ + kLineBytes - 1) / kLineBytes;
+    if (__builtin_expect_with_probability(static_cast<long>(current_.begin >= current_.end), 1, 0.001) != 0) {
+      prefetch(current_.end - 1);  // A stretch that starts within a line has one line more.
+      place_ += place_ != closing_ ? 1 : 0;
+      current_ = *place_;
     }
   }
 
   void finish() {
-    while (current_.step != 0) fetch(1);
+    for (pace_ = kLineBytes; place_ != closing_;) fetch<kLineBytes>();
   }
 
  private:
+  [[gnu::always_inline]] static void prefetch(std::uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  }
+
   Stretch current_;
-  const Stretch* next_;
+  const Stretch *place_, *closing_;
+  std::uintptr_t pace_;
 };
 
 class PrefetchList {
  public:
-  PrefetchList(const Task& task, const KeyBlock& block) {
-    add(block, task.operands.k, task.item.kv_heads);
-    if (!is_view_of(task.operands.v, task.operands.k)) add(block, task.operands.v, task.item.kv_heads);
+  /// Closes the list. A loop that goes over its own data in several passes asks for this list that much more slowly.
+  [[nodiscard]] PrefetchCursor cursor(int64_t passes = 1) {
     const auto self = reinterpret_cast<std::uintptr_t>(this);
-    stretches_[count_] = {self, self + 1, 0};
+    stretches_[count_] = {self, self + 1};
+    return {stretches_, stretches_ + count_, passes};
   }
-
-  [[nodiscard]] PrefetchCursor cursor() const { return PrefetchCursor(stretches_); }
   [[nodiscard]] int64_t lines() const { return bytes_ / kLineBytes; }
 
- private:
+  /// At most twice.
   void add(const KeyBlock& block, const Heads& tensor, Range heads) {
     const int64_t row_bytes = tensor.width * tensor.dim_stride;
     const bool side_by_side = heads.size() == 1 || (tensor.head_stride > 0 && tensor.head_stride <= 2 * row_bytes);
@@ -64,9 +79,10 @@ class PrefetchList {
     }
   }
 
+ private:
   void add(const std::byte* first, int64_t bytes) {
     const auto address = reinterpret_cast<std::uintptr_t>(first);
-    stretches_[count_++] = {address / kLineBytes * kLineBytes, address + bytes, kLineBytes};
+    stretches_[count_++] = {address, address + bytes};
     bytes_ += bytes;
   }
 

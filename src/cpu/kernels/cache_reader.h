@@ -21,12 +21,19 @@ class CacheReader {
 
   void locate(const KeyBlock& block) {
     count_ = block.count;
+    staged_head_ = -1;
     block.locate(tensor_, 0, rows_);
     repeat_last(rows_);
   }
 
   RowList rows_of(int64_t head) {
     if (staging_ == nullptr) return {rows_, head * tensor_.head_stride, count_, chunks_};
+    if (std::exchange(staged_head_, head) != head) stage(head);
+    return {staged_rows_, 0, count_, chunks_};
+  }
+
+ private:
+  void stage(int64_t head) {
     const int64_t size = size_of(tensor_.dtype);
     const int64_t padded = chunks_ * kChunk * size;
     std::fill_n(staging_, count_ * padded, std::byte{0});
@@ -41,10 +48,8 @@ class CacheReader {
       }
     }
     repeat_last(staged_rows_);
-    return {staged_rows_, 0, count_, chunks_};
   }
 
- private:
   void repeat_last(const std::byte** rows) const {
     std::fill(rows + count_, rows + round_up(count_, kSums), rows[count_ - 1]);
   }
@@ -53,7 +58,7 @@ class CacheReader {
   const GroupProducts& products_;
   int64_t chunks_;
   std::byte* staging_;
-  int64_t count_ = 0;
+  int64_t count_ = 0, staged_head_ = -1;
   const std::byte* rows_[kMaxBlockKv];
   const std::byte* staged_rows_[kMaxBlockKv];
 };

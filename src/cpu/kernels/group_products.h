@@ -18,27 +18,45 @@ struct RowList {
   int64_t count, chunks;
 };
 
+// The loops below issue four instructions a cycle, so counting and prefetching are felt. Each step therefore takes
+// eight chunks: 256 bytes of bfloat16 on AVX2.
+
+template <class Codec, int Rows, int Chunks>
+FOURSTROKE_INLINE void score_columns(const std::byte* const (&rows)[kSums / Rows], int64_t chunk, const float* queries,
+                                     Vec (&sums)[kSums], PrefetchCursor& ahead) {
+  constexpr int kKeys = kSums / Rows;
+  ahead.fetch<kKeys * Chunks * Codec::kBytes>();
+  FOURSTROKE_UNROLL
+  for (int vector = 0; vector < 2 * Chunks; ++vector) {
+    FOURSTROKE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vec query = pinned(load(queries + ((2 * chunk + vector) * Rows + row) * kLanes));
+      FOURSTROKE_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        const Vec elements = Codec::decode(rows[key] + (chunk + vector / 2) * Codec::kBytes).vectors[vector % 2];
+        sums[key * Rows + row] = fma(elements, query, sums[key * Rows + row]);
+      }
+    }
+  }
+}
+
 /// C1: scores[key][row] = K[key] . Q[row]. Prefetches as many bytes as it reads.
 template <class Codec, int Rows>
-void score_group(RowList keys, const float* queries, float* scores, PrefetchCursor& cursor) {
+void score_group(const RowList& keys, const float* queries, float* scores, PrefetchCursor& cursor) {
   constexpr int kKeys = kSums / Rows;
+  constexpr int kChunks = std::max(8 / kKeys, 1);
   PrefetchCursor ahead = cursor;
   for (int64_t first = 0; first < keys.count; first += kKeys) {
     Vec sums[kSums] = {};
     const std::byte* rows[kKeys];
     FOURSTROKE_UNROLL
     for (int key = 0; key < kKeys; ++key) rows[key] = keys.rows[first + key] + keys.offset;
-    for (int64_t chunk = 0; chunk < keys.chunks; ++chunk) {
-      ahead.fetch(ceil_div(kKeys * Codec::kBytes, kLineBytes));
-      FOURSTROKE_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        FOURSTROKE_UNROLL
-        for (int n = 0; n < kSums; ++n) {
-          const Vec key = Codec::decode(rows[n / Rows] + chunk * Codec::kBytes).vectors[half];
-          sums[n] = fma(key, load(queries + ((2 * chunk + half) * Rows + n % Rows) * kLanes), sums[n]);
-        }
-      }
+    int64_t chunk = 0;
+    for (; chunk + kChunks <= keys.chunks; chunk += kChunks) {
+      score_columns<Codec, Rows, kChunks>(rows, chunk, queries, sums, ahead);
     }
+    for (; kChunks > 1 && chunk < keys.chunks; ++chunk)
+      score_columns<Codec, Rows, 1>(rows, chunk, queries, sums, ahead);
     FOURSTROKE_UNROLL
     for (int n = 0; n < kSums; n += kLanes) store(scores + first * Rows + n, lane_sums(sums + n));
   }
@@ -48,21 +66,20 @@ void score_group(RowList keys, const float* queries, float* scores, PrefetchCurs
 struct GroupWeights {
   const float* weights;
   const float* scores;  ///< Only with care: they tell which keys are hidden.
-  Vec rescale;          ///< Lane r for row r.
+  const Vec* rescale;   ///< Lane r for row r.
 };
 
 template <class Codec, int Rows, int Chunks, bool Careful>
 FOURSTROKE_INLINE void weigh_columns(const RowList& values, int64_t chunk, const GroupWeights& group,
                                      float* accumulators, PrefetchCursor& ahead) {
-  constexpr int64_t kBytes = Chunks * Codec::kBytes;
-  constexpr int kKeysPerLine = static_cast<int>(std::clamp<int64_t>(kLineBytes / kBytes, 1, kSums));
+  constexpr int kKeys = Careful ? 1 : 2 * Rows;
   const int64_t offset = values.offset + chunk * Codec::kBytes;
   Vec sums[2 * Chunks * Rows] = {};
   // Keys that are repeated to fill the last step have weight 0.
-  for (int64_t first = 0; first < values.count; first += kKeysPerLine) {
-    ahead.fetch(ceil_div(kKeysPerLine * kBytes, kLineBytes));
+  for (int64_t first = 0; first < values.count; first += kKeys) {
+    ahead.fetch<kKeys * Chunks * Codec::kBytes>();
     FOURSTROKE_UNROLL
-    for (int step = 0; step < kKeysPerLine; ++step) {
+    for (int step = 0; step < kKeys; ++step) {
       const int64_t key = first + step;
       const std::byte* row = values.rows[key] + offset;
       FOURSTROKE_UNROLL
@@ -75,13 +92,13 @@ FOURSTROKE_INLINE void weigh_columns(const RowList& values, int64_t chunk, const
   }
   FOURSTROKE_UNROLL
   for (int n = 0; n < 2 * Chunks * Rows; ++n) {
-    rescale_and_add(accumulators + (2 * chunk * Rows + n) * kLanes, splat(group.rescale[n % Rows]), sums[n]);
+    rescale_and_add(accumulators + (2 * chunk * Rows + n) * kLanes, splat((*group.rescale)[n % Rows]), sums[n]);
   }
 }
 
 /// C2 and V2: O = O * rescale + P V.
 template <class Codec, int Rows>
-void weigh_group(RowList values, const GroupWeights& group, float* accumulators, PrefetchCursor& cursor) {
+void weigh_group(const RowList& values, const GroupWeights& group, float* accumulators, PrefetchCursor& cursor) {
   constexpr int kChunks = 4 / Rows;
   PrefetchCursor ahead = cursor;
   int64_t chunk = 0;
@@ -100,8 +117,8 @@ void weigh_group(RowList values, const GroupWeights& group, float* accumulators,
 /// Both products for one format, indexed by log2 of the group's rows.
 struct GroupProducts {
   bool even_odd;
-  void (*score[3])(RowList, const float*, float*, PrefetchCursor&);
-  void (*weigh[3])(RowList, const GroupWeights&, float*, PrefetchCursor&);
+  void (*score[3])(const RowList&, const float*, float*, PrefetchCursor&);
+  void (*weigh[3])(const RowList&, const GroupWeights&, float*, PrefetchCursor&);
 };
 
 template <class Codec>

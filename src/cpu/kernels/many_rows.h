@@ -27,23 +27,28 @@ class ManyRows {
   }
 
  private:
+  static constexpr int kRowsAhead = 6;
+
   struct Panel {
     Range rows;
-    float *queries, *accumulators, *row_max, *row_sum;
+    float *queries, *accumulators;
+    Vec *row_max, *row_sum;
   };
 
   [[nodiscard]] Panel panel(int64_t index) const {
     return {intersect(Range{0, kPanelRows}.shifted(task_.item.rows.begin + index * kPanelRows), task_.item.rows),
             task_.buffer(&ScratchLayout::queries) + index * q_floats_,
             task_.buffer(&ScratchLayout::accumulators) + index * o_floats_,
-            task_.buffer(&ScratchLayout::row_max) + index * kPanelRows,
-            task_.buffer(&ScratchLayout::row_sum) + index * kPanelRows};
+            task_.buffer<Vec>(&ScratchLayout::row_max) + 2 * index,
+            task_.buffer<Vec>(&ScratchLayout::row_sum) + 2 * index};
   }
 
   void sweep_keys(bool careful) {
     std::fill_n(panel(0).accumulators, panels_ * o_floats_, 0.0F);
-    std::fill_n(panel(0).row_max, panels_ * kPanelRows, -kInfinity);
-    std::fill_n(panel(0).row_sum, panels_ * kPanelRows, 0.0F);
+    for (int64_t n = 0; n < 2 * panels_; ++n) {
+      panel(0).row_max[n] = splat(-kInfinity);
+      panel(0).row_sum[n] = Vec{};
+    }
     const Operands& operands = task_.operands;
     for (KeyWalk walk(task_); walk.advance();) {
       const KeyBlock& block = walk.block();
@@ -51,7 +56,9 @@ class ManyRows {
       const Matrix values = is_view_of(operands.v, operands.k)
                                 ? Matrix{keys.data, keys.pitch, operands.v.width}
                                 : widen_block(block, operands.v, task_.buffer(&ScratchLayout::values));
-      const PrefetchList upcoming(task_, walk.upcoming());
+      PrefetchList upcoming;
+      upcoming.add(walk.upcoming(), operands.k, task_.item.kv_heads);
+      if (values.data != keys.data) upcoming.add(walk.upcoming(), operands.v, task_.item.kv_heads);
       const int64_t tiles = panels_ * ceil_div(block.count + values.width, kTileRows);
       PacedPrefetch ahead{upcoming.cursor(), ceil_div(upcoming.lines(), tiles)};
       for (int64_t index = 0; index < panels_; ++index) attend(panel(index), block, keys, values, careful, ahead);
@@ -60,7 +67,7 @@ class ManyRows {
 
   void attend(const Panel& panel, const KeyBlock& block, Matrix keys, Matrix values, bool careful,
               PacedPrefetch& ahead) {
-    const auto [live, edge] = survey(task_, kv_head_, panel.rows, block);
+    const auto [live, edge] = survey(task_, task_.item.kv_heads, panel.rows, block);
     if (live.empty()) return;
     float* scores = task_.buffer(&ScratchLayout::scores);
     float* weights = careful ? task_.buffer(&ScratchLayout::weights) : scores;
@@ -74,7 +81,7 @@ class ManyRows {
     }
     if (!edge.empty()) apply_bias(panel.rows, block.keys_at(edge), scores + (edge.begin - live.begin) * kPanelRows);
     Vec rescale[2];
-    online_softmax(scores, live.size(), weights, panel.row_max, panel.row_sum, rescale);
+    online_softmax<2>(scores, live.size() * kPanelRows, weights, {panel.row_max, panel.row_sum, rescale});
 
     // C2 and V2: O = O * rescale + P V
     const ValueProduct product{values.from_row(live.begin), live.size(), weights, rescale, panel.accumulators};
@@ -85,7 +92,11 @@ class ManyRows {
     const std::byte* rows[kMaxBlockKv];
     block.locate(tensor, kv_head_, rows);
     const int64_t pitch = row_pitch(tensor.width);
-    for (int key = 0; key < block.count; ++key) widen_row(tensor, rows[key], buffer + key * pitch);
+    for (int key = 0; key < block.count; ++key) {
+      // Strided rows crowd into a few sets of L2, so by now most have moved on to L3.
+      prefetch_row(tensor, rows[std::min(key + kRowsAhead, block.count - 1)]);
+      widen_row(tensor, rows[key], buffer + key * pitch);
+    }
     return {buffer, pitch, tensor.width};
   }
 
@@ -108,6 +119,12 @@ class ManyRows {
     }
   }
 
+  template <class Byte>
+  [[nodiscard]] Byte* row_of(const BasicHeads<Byte>& tensor, int64_t index) const {
+    const Row row = task_.row(kv_head_, index);
+    return tensor.row(task_.item.sequence, task_.sequence.q_begin + row.query, row.head);
+  }
+
   /// Spare lanes repeat the last row. The scale goes into Q, where it costs least.
   void pack_queries(const Panel& panel) const {
     const Heads& q = task_.operands.q;
@@ -115,8 +132,8 @@ class ManyRows {
     const auto scale = static_cast<float>(task_.problem.scale);
     float* rows = task_.buffer(&ScratchLayout::rows);
     for (int64_t n = 0; n < kPanelRows; ++n) {
-      const Row row = task_.row(kv_head_, std::min(panel.rows.begin + n, panel.rows.end - 1));
-      widen_row(q, q.row(task_.item.sequence, task_.sequence.q_begin + row.query, row.head), rows + n * pitch);
+      prefetch_row(q, row_of(q, std::min(panel.rows.begin + n + kRowsAhead, task_.item.rows.end - 1)));
+      widen_row(q, row_of(q, std::min(panel.rows.begin + n, panel.rows.end - 1)), rows + n * pitch);
     }
     for (int64_t d = 0; d < q.width; d += kLanes) {
       for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
@@ -132,6 +149,9 @@ class ManyRows {
     const int64_t width = task_.problem.v_head_dim;
     const int64_t pitch = row_pitch(width);
     float* rows = task_.buffer(&ScratchLayout::rows);
+    for (int64_t row = panel.rows.begin; row < panel.rows.end && task_.item.split < 0; ++row) {
+      prefetch_row(task_.operands.out, row_of(task_.operands.out, row));
+    }
     for (int64_t d = 0; d < width; d += kLanes) {
       for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
         Vec pieces[kLanes];
@@ -141,7 +161,8 @@ class ManyRows {
       }
     }
     for (int64_t n = 0; n < panel.rows.size(); ++n) {
-      finish_row(task_, kv_head_, panel.rows.begin + n, rows + n * pitch, {panel.row_max[n], panel.row_sum[n]});
+      const SoftmaxState state{panel.row_max[n / kLanes][n % kLanes], panel.row_sum[n / kLanes][n % kLanes]};
+      finish_row(task_, kv_head_, panel.rows.begin + n, rows + n * pitch, state);
     }
   }
 

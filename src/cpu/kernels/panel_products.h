@@ -21,7 +21,7 @@ struct PacedPrefetch {
 template <int Rows>
 FOURSTROKE_INLINE void multiply_tile(const float* matrix, int64_t across, int64_t along, const float* panel,
                                      int64_t depth, Vec (&sums)[Rows][2]) {
-  FOURSTROKE_PRAGMA(GCC unroll 2)
+  FOURSTROKE_PRAGMA(GCC unroll 4)
   for (int64_t k = 0; k < depth; ++k, matrix += along, panel += kPanelRows) {
     const Vec low = load(panel);
     const Vec high = load(panel + kLanes);
@@ -39,7 +39,7 @@ FOURSTROKE_INLINE void multiply_tile(const float* matrix, int64_t across, int64_
 template <int Rows = kTileRows, class Product>
 FOURSTROKE_INLINE void in_tiles(Range range, const Product& product, PacedPrefetch& ahead) {
   for (int64_t full = range.size() - ceil_div(range.size(), Rows) * (Rows - 1); full > 0; --full) {
-    ahead.cursor.fetch(ahead.lines_per_tile);
+    for (int64_t line = 0; line < ahead.lines_per_tile; ++line) ahead.cursor.fetch<kLineBytes>();
     product.template tile<Rows>(range.begin);
     range.begin += Rows;
   }

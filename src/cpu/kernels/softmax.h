@@ -7,21 +7,40 @@
 
 FOURSTROKE_ISA_BEGIN
 
-/// e^x for x <= 0, within 2e-7. Exactly 1 at 0, NaN for NaN, and exactly 0 below e^-80: weights any smaller would
-/// make subnormal products, which many CPUs take a hundred cycles over.
-FOURSTROKE_INLINE Vec exp_nonpositive(Vec x) {
+/// e^x in place for x <= 0: exactly 1 at 0, and NaN for NaN. Below e^-77 it is exactly 0, since weights much smaller
+/// would make subnormal products, which many CPUs take a hundred cycles over. The vectors move through the steps side
+/// by side: one after the other, their long chains would not fit in the core's scheduler.
+template <int Count>
+FOURSTROKE_INLINE void exp_nonpositive(Vec (&x)[Count]) {
+  // The minimax polynomial of 2^f on [-1/2, 1/2] whose constant term is 1; its relative error is 9e-8.
+  constexpr float kPolynomial[] = {0.00132647273F, 0.00967151299F, 0.0555073358F, 0.240222424F, 0.693147004F, 1};
+  // Adding 1.5 * 2^23 rounds to an integer n in the low bits. With 111 added, those are the exponent field of
+  // 2^(n - 16), which is 0 for n = -111. The polynomial makes up for the 2^16.
+  const Vec shifter = splat(0x1.8p23F + 111);
   const Vec log2_e = splat(1.44269504F);
-  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits; the 127 makes that an exponent field.
-  const Vec shifter = splat(12582912.0F + 127);
-  const Vec shifted = fma(x, log2_e, shifter);
-  const Vec fraction = fma(x, log2_e, shifter - shifted);
-  // The minimax polynomial of 2^f on [-1/2, 1/2] whose constant term is 1.
-  Vec power = fma(splat(0.00132647273F), fraction, splat(0.00967151299F));
-  power = fma(power, fraction, splat(0.0555073358F));
-  power = fma(power, fraction, splat(0.240222424F));
-  power = fma(power, fraction, splat(0.693147004F));
-  power = fma(power, fraction, splat(1));
-  return x < -80.0F ? Vec{} : power * Vec(Bits(shifted) << 23);
+  Vec fraction[Count];
+  Vec power[Count];
+  FOURSTROKE_UNROLL
+  for (int n = 0; n < Count; ++n) {
+    const Vec clamped = max(splat(-77), x[n]);
+    const Vec shifted = fma(clamped, log2_e, shifter);
+    fraction[n] = fma(clamped, log2_e, shifter - shifted);
+    x[n] = Vec(Bits(shifted) << 23);
+    power[n] = splat(0x1p16F * kPolynomial[0]);
+  }
+  FOURSTROKE_UNROLL
+  for (int term = 1; term < 6; ++term) {
+    FOURSTROKE_UNROLL
+    for (int n = 0; n < Count; ++n) power[n] = fma(power[n], fraction[n], splat(0x1p16F * kPolynomial[term]));
+  }
+  FOURSTROKE_UNROLL
+  for (int n = 0; n < Count; ++n) x[n] *= power[n];
+}
+
+FOURSTROKE_INLINE Vec exp_nonpositive(Vec x) {
+  Vec one[] = {x};
+  exp_nonpositive(one);
+  return one[0];
 }
 
 FOURSTROKE_INLINE Vec tanh(Vec x) {
@@ -43,37 +62,60 @@ inline void apply_softcap(float* scores, int64_t count, float cap) {
 /// A hidden key's score is replaced, not added to: it may be NaN.
 FOURSTROKE_INLINE Vec add_bias(Vec score, Vec bias) { return bias == -kInfinity ? bias : score + bias; }
 
-/// Turns `steps` x Width vectors of scores into weights, and carries each lane's running maximum and sum forward.
-/// `rescale` receives what V2 multiplies the old accumulators by. Lanes Period apart share one maximum.
-template <int Width, int Period = kLanes>
-FOURSTROKE_INLINE void online_softmax(const float* scores, int64_t steps, float* weights, float* row_max,
-                                      float* row_sum, Vec (&rescale)[Width]) {
-  Vec reference[Width];
-  Vec sums[Width] = {};
+/// Each lane's maximum and sum so far, and what V2 multiplies its old accumulators by.
+struct RunningSoftmax {
+  Vec *row_max, *row_sum, *rescale;
+};
+
+/// Weighs Count vectors of scores. Vector n belongs to the state's vector n % Width.
+template <int Count, int Width>
+FOURSTROKE_INLINE void weigh_scores(const float* scores, const Vec (&reference)[Width], float* weights,
+                                    Vec (&sums)[Width]) {
+  Vec x[Count];
   FOURSTROKE_UNROLL
-  for (int64_t n = 0; n < Width; ++n) reference[n] = load(row_max + n * kLanes);
-  for (int64_t step = 0; step < steps; ++step) {
-    FOURSTROKE_UNROLL
-    for (int64_t n = 0; n < Width; ++n) reference[n] = max(load(scores + (step * Width + n) * kLanes), reference[n]);
+  for (int64_t n = 0; n < Count; ++n) x[n] = load(scores + n * kLanes) - reference[n % Width];
+  exp_nonpositive(x);
+  FOURSTROKE_UNROLL
+  for (int64_t n = 0; n < Count; ++n) {
+    store(weights + n * kLanes, x[n]);
+    sums[n % Width] += x[n];
   }
+}
+
+/// Turns `count` scores into weights, and carries Width vectors of state forward. Lanes Period apart share one maximum.
+template <int Width, int Period = kLanes>
+FOURSTROKE_INLINE void online_softmax(const float* scores, int64_t count, float* weights, RunningSoftmax state) {
+  constexpr int64_t kStep = int64_t{4} * kLanes;
+  const int64_t whole = count / kStep * kStep;
+  Vec maxima[4];
+  FOURSTROKE_UNROLL
+  for (int n = 0; n < 4; ++n) maxima[n] = state.row_max[n % Width];
+  for (int64_t at = 0; at < whole; at += kStep) {
+    FOURSTROKE_UNROLL
+    for (int64_t n = 0; n < 4; ++n) maxima[n] = max(maxima[n], load(scores + at + n * kLanes));
+  }
+  Vec reference[Width];
   FOURSTROKE_UNROLL
   for (int64_t n = 0; n < Width; ++n) {
-    const Vec new_max = periodic_max<Period>(reference[n]);
+    Vec new_max = maxima[n];
+    FOURSTROKE_UNROLL
+    for (int64_t other = n + Width; other < 4; other += Width) new_max = max(new_max, maxima[other]);
+    for (int64_t at = whole + n * kLanes; at < count; at += int64_t{Width} * kLanes) {
+      new_max = max(new_max, load(scores + at));
+    }
+    new_max = periodic_max<Period>(new_max);
     // A row that has seen no key yet must get weights of 0, not exp(-inf + inf).
     reference[n] = new_max == -kInfinity ? Vec{} : new_max;
-    rescale[n] = exp_nonpositive(load(row_max + n * kLanes) - reference[n]);
-    store(row_max + n * kLanes, new_max);
+    state.rescale[n] = exp_nonpositive(state.row_max[n] - reference[n]);
+    state.row_max[n] = new_max;
   }
-  for (int64_t step = 0; step < steps; ++step) {
-    FOURSTROKE_UNROLL
-    for (int64_t n = 0; n < Width; ++n) {
-      const Vec weight = exp_nonpositive(load(scores + (step * Width + n) * kLanes) - reference[n]);
-      store(weights + (step * Width + n) * kLanes, weight);
-      sums[n] += weight;
-    }
+  Vec sums[Width] = {};
+  for (int64_t at = 0; at < whole; at += kStep) weigh_scores<4>(scores + at, reference, weights + at, sums);
+  for (int64_t at = whole; at < count; at += int64_t{Width} * kLanes) {
+    weigh_scores<Width>(scores + at, reference, weights + at, sums);
   }
   FOURSTROKE_UNROLL
-  for (int64_t n = 0; n < Width; ++n) store(row_sum + n * kLanes, fma(load(row_sum + n * kLanes), rescale[n], sums[n]));
+  for (int n = 0; n < Width; ++n) state.row_sum[n] = fma(state.row_sum[n], state.rescale[n], sums[n]);
 }
 
 /// A hidden key has weight 0, but 0 times a NaN in its value is NaN. Testing every value would slow every call, so

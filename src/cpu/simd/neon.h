@@ -15,7 +15,7 @@ using Vec = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(16)));
 
 FOURSTROKE_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-FOURSTROKE_INLINE Vec max(Vec a, Vec b) { return vmaxnmq_f32(a, b); }
+FOURSTROKE_INLINE Vec max(Vec a, Vec b) { return vmaxq_f32(a, b); }
 
 FOURSTROKE_INLINE Ints load_uint16(const std::byte* from) { return Ints(vmovl_u16(read<uint16x4_t>(from))); }
 FOURSTROKE_INLINE void store_uint16(std::byte* to, Ints value) { write(to, vmovn_u32(uint32x4_t(value))); }

@@ -14,7 +14,7 @@ using Vec = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(16)));
 
 FOURSTROKE_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
-/// Either operand may come back if one is NaN.
+/// NaN if b is; either operand if a is.
 FOURSTROKE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 
 FOURSTROKE_INLINE Ints load_uint16(const std::byte* from) {

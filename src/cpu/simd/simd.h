@@ -24,6 +24,14 @@ FOURSTROKE_INLINE void store(float* to, Vec value) {
   *reinterpret_cast<Unaligned*>(to) = value;
 }
 
+/// Makes a loaded vector stay in a register. GCC would load it again for each FMA, and run out of load ports.
+FOURSTROKE_INLINE Vec pinned(Vec value) {
+#if defined(FOURSTROKE_ISA_FEATURES) && defined(__x86_64__) && !defined(__clang__)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 FOURSTROKE_INLINE Vec splat(float value) { return value - Vec{}; }
 FOURSTROKE_INLINE Vec abs(Vec value) { return Vec(Bits(value) & 0x7FFFFFFFU); }
 
@@ -52,9 +60,13 @@ struct Butterfly {
   static constexpr int from(int lane) { return (lane & Step) != 0 ? kLanes : 0; }
   static constexpr int lower(int lane) { return from(lane) + (lane & ~Step); }
   static constexpr int upper(int lane) { return from(lane) + (lane | Step); }
-  static constexpr int straight(int lane) { return from(lane) + lane; }
   static constexpr int crossed(int lane) { return from(lane) + (lane ^ Step); }
 };
+
+template <int Step, int... Lane>
+FOURSTROKE_INLINE Vec blend(Vec lower, Vec upper, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return Ints{(Lane & Step)...} != 0 ? upper : lower;
+}
 
 template <int Step = kLanes / 2>
 FOURSTROKE_INLINE void transpose(Vec (&rows)[kLanes]) {
@@ -74,7 +86,7 @@ template <int Step = kLanes / 2>
 FOURSTROKE_INLINE Vec lane_sums(Vec* vectors) {
   FOURSTROKE_UNROLL
   for (int n = 0; n < Step; ++n) {
-    vectors[n] = shuffle<Butterfly<Step>::straight>(vectors[n], vectors[n + Step], LaneNumbers{}) +
+    vectors[n] = blend<Step>(vectors[n], vectors[n + Step], LaneNumbers{}) +
                  shuffle<Butterfly<Step>::crossed>(vectors[n], vectors[n + Step], LaneNumbers{});
   }
   if constexpr (Step > 1) return lane_sums<Step / 2>(vectors);

@@ -12,15 +12,14 @@
 namespace fourstroke::cpu {
 namespace {
 
-constexpr int64_t kMaxItemRows = 256;           // Widening a key block then costs about 1% of its products.
 constexpr int64_t kItemStateBytes = 288 << 10;  // Q and O of an item share a 512 KiB L2 with one key block.
 constexpr int64_t kWideRow = 512;               // Beyond this D + Dv, a full key block would crowd them out.
-constexpr int kFewRowsBlockKv = 32;             // One block is prefetched while the one before it is used.
-constexpr int64_t kHeadRunBytes = 2048;         // Interleaved heads are read together in runs of this size.
+constexpr int64_t kNarrowToken = 2048;          // Bytes of K. 32 longer tokens, in bshd, evict each other from L2.
+constexpr int64_t kHeadRunBytes = 8192;         // Interleaved heads are read together in runs of up to this size.
 constexpr int64_t kEnoughItems = 64;            // One sequence is split until it can occupy this many workers,
 constexpr Range kSplitKeys{256, 1024};          // into quarters within these bounds, or more keys if it is very long.
 constexpr int64_t kSplitKeysPerRow = 8;         // Partial results then stay below an eighth of the K/V that they cover.
-constexpr double kItemsPerWorker = 3;           // The last item to end then leaves little idle time.
+constexpr double kItemsPerWorker = 3.9;         // The last item to end then leaves little idle time.
 constexpr double kWakeNanoseconds = 8000;       // Less work than this is not worth another thread.
 constexpr double kRowOverheadKeys = 12;         // Packing and writing a row costs as much as this many keys.
 constexpr double kMaxItems = 1 << 24;
@@ -35,14 +34,14 @@ Forced read_overrides(const Overrides& overrides) {
   check_override_names(overrides, {"kernel", "block_q", "block_kv", "heads_per_task", "kv_splits"});
   Forced forced{{},
                 integer_override(overrides, "block_q", 1, kMaxItemRows),
-                integer_override(overrides, "block_kv", 32, kMaxBlockKv),
+                integer_override(overrides, "block_kv", 16, kMaxBlockKv),
                 integer_override(overrides, "heads_per_task", 1, kMaxItemRows),
                 integer_override(overrides, "kv_splits", 1, 1024)};
   if (const auto kernel = choice_override(overrides, "kernel", {"few_rows", "many_rows"})) {
     forced.kernel = *kernel == "few_rows" ? Kernel::few_rows : Kernel::many_rows;
   }
-  if (forced.block_kv && *forced.block_kv % 32 != 0)
-    fail("block_kv is ", *forced.block_kv, "; expected a multiple of 32");
+  if (forced.block_kv && *forced.block_kv % 16 != 0)
+    fail("block_kv is ", *forced.block_kv, "; expected a multiple of 16");
   return forced;
 }
 
@@ -61,7 +60,8 @@ class Planner {
   Planner(const Problem& problem, const Chip& chip, const Overrides& overrides)
       : problem_(problem), chip_(chip), forced_(read_overrides(overrides)) {
     plan_.chip = chip;
-    plan_.few_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(kFewRowsBlockKv));
+    const int64_t token_bytes = problem.kv_heads * problem.head_dim * size_of(problem.dtype);
+    plan_.few_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(token_bytes > kNarrowToken ? 16 : 32));
     plan_.many_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(widths() > kWideRow ? 64 : kMaxBlockKv));
   }
 
@@ -74,7 +74,7 @@ class Planner {
 
     double items = 0;
     for (int64_t index = 0; index < problem_.batch(); ++index) {
-      if (workers > 1) shrink_items(problem_.sequences[index], cuts[index], nanoseconds / workers / kItemsPerWorker);
+      if (workers > 1) shrink_items(problem_.sequences[index], cuts[index], nanoseconds / workers);
       items += count_items(problem_.sequences[index], cuts[index]);
     }
     if (items > kMaxItems) fail("the call needs ", items, " work items; the limit is 2^24, so pass fewer queries");
@@ -112,15 +112,17 @@ class Planner {
     if (rows == 0) return cut;
     cut.run_rows = problem_.indices ? problem_.group : rows;
     // A panel costs the same however few of its lanes hold rows.
-    const int64_t few = chip_.panel_rows() * 3 / 4;
+    const int64_t few = chip_.panel_rows();
     cut.kernel = forced_.kernel.value_or(cut.run_rows <= few ? Kernel::few_rows : Kernel::many_rows);
     const int64_t fitting = std::max<int64_t>(round_down(kItemStateBytes / (4 * widths()), 32), 32);
     const int64_t most_rows = cut.kernel == Kernel::few_rows ? few : std::min(fitting, kMaxItemRows);
     cut.item_rows = std::min(cut.run_rows, forced_.block_q.value_or(most_rows));
     if (cut.kernel == Kernel::few_rows) {
-      const int64_t side_by_side = ceil_div(kHeadRunBytes, problem_.head_dim * size_of(problem_.dtype));
-      cut.item_heads = std::min({forced_.heads_per_task.value_or(problem_.heads_interleaved ? side_by_side : 1),
-                                 problem_.kv_heads, kMaxItemRows / round_up(cut.item_rows, kGroupRows)});
+      // A key block is skipped for all of an item's heads or for none.
+      const bool together = problem_.heads_interleaved && problem_.block_mask.strides[1] == 0;
+      const int64_t heads = together ? ceil_div(kHeadRunBytes, problem_.head_dim * size_of(problem_.dtype)) : 1;
+      cut.item_heads = std::min({forced_.heads_per_task.value_or(heads), problem_.kv_heads,
+                                 kMaxItemRows / round_up(cut.item_rows, kGroupRows)});
     }
     split_keys(sequence, cut);
     const double keys = typical_keys(sequence, {0, sequence.q_len}, {0, cut.keys.end});
@@ -158,7 +160,9 @@ class Planner {
     return static_cast<double>(tiles) * static_cast<double>(ceil_div(problem_.kv_heads, cut.item_heads) * cut.parts);
   }
 
-  void shrink_items(const Sequence& sequence, Cut& cut, double longest) const {
+  void shrink_items(const Sequence& sequence, Cut& cut, double share) const {
+    // Parting heads breaks up sequential reads, which costs more than a little imbalance.
+    const double longest = share / (cut.kernel == Kernel::few_rows ? kItemsPerWorker / 3 : kItemsPerWorker);
     while (cut.nanoseconds > longest * count_items(sequence, cut)) {
       if (cut.item_heads > 1 && !forced_.heads_per_task) {
         cut.item_heads = ceil_div(cut.item_heads, 2);

@@ -23,6 +23,8 @@ struct Chip {
 enum class Kernel : std::uint8_t { few_rows, many_rows };
 
 inline constexpr int kMaxBlockKv = 128;
+/// With this many rows, widening a key block costs about 1% of its products.
+inline constexpr int64_t kMaxItemRows = 256;
 /// The few-row kernel takes rows in groups of up to this many, which share each load of K and V.
 inline constexpr int kGroupRows = 4;
 
