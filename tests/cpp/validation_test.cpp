@@ -126,6 +126,18 @@ TEST_F(Validation, Outputs) {
   expect_outputs_refused("out has strides that make its elements overlap", {folded});
 }
 
+TEST_F(Validation, OutputsThatOverlapAnOption) {
+  const Array shared = zeros({2, 3, 4, 8});
+  const auto error_with = [&](const Options& options) {
+    return error_of([&] { attention(q, k, k, {shared}, options); });
+  };
+  EXPECT_TRUE(error_with({.mask = Tensor(shared.data, DType::float32, {5})}).starts_with("out overlaps mask"));
+  EXPECT_TRUE(
+      error_with({.block_table = Tensor(shared.data, DType::int32, {2, 1})}).starts_with("out overlaps block_table"));
+  EXPECT_TRUE(
+      error_with({.indices = Tensor(shared.data, DType::int32, {2, 3, 1})}).starts_with("out overlaps indices"));
+}
+
 TEST_F(Validation, Plans) {
   const Plan planned = plan(q, k, k);
   std::vector<std::byte> workspace(planned.workspace_bytes());
