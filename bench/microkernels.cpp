@@ -17,7 +17,6 @@ namespace {
 constexpr int64_t kWidth = 128;
 constexpr int64_t kPanelKeys = kMaxBlockKv;
 constexpr int64_t kGroupKeys = 32;
-constexpr Stretch kNothingToFetch{0, 1, 0};
 
 /// Read as any 16-bit type, its bytes are ordinary numbers too.
 struct Buffer {
@@ -43,7 +42,8 @@ void report(benchmark::State& state, const char* unit, int64_t per_iteration) {
 
 void time_multiply_keys(benchmark::State& state) {
   Buffer keys, queries, scores;
-  PacedPrefetch ahead{PrefetchCursor(&kNothingToFetch), 0};
+  PrefetchList nothing;
+  PacedPrefetch ahead{nothing.cursor(), 0};
   for ([[maybe_unused]] auto iteration : state) {
     multiply_keys({keys.data, row_pitch(kWidth), kWidth}, kPanelKeys, queries.data, scores.data, ahead);
     benchmark::DoNotOptimize(scores.data);
@@ -54,7 +54,8 @@ void time_multiply_keys(benchmark::State& state) {
 void time_multiply_values(benchmark::State& state) {
   Buffer values, weights, accumulators;
   const Vec rescale[2] = {splat(0.5F), splat(0.5F)};
-  PacedPrefetch ahead{PrefetchCursor(&kNothingToFetch), 0};
+  PrefetchList nothing;
+  PacedPrefetch ahead{nothing.cursor(), 0};
   for ([[maybe_unused]] auto iteration : state) {
     multiply_values({{values.data, row_pitch(kWidth), kWidth}, kPanelKeys, weights.data, rescale, accumulators.data},
                     ahead);
@@ -65,13 +66,13 @@ void time_multiply_values(benchmark::State& state) {
 
 /// Counted in scores, since what an exponential costs in FLOP is a matter of convention.
 void time_online_softmax(benchmark::State& state) {
-  Buffer scores, weights, row_max, row_sum;
+  Buffer scores, weights;
+  Vec row_max[2] = {}, row_sum[2] = {}, rescale[2];
   for ([[maybe_unused]] auto iteration : state) {
-    Vec rescale[2];
     benchmark::DoNotOptimize(scores.data);
-    online_softmax(scores.data, kPanelKeys, weights.data, row_max.data, row_sum.data, rescale);
+    online_softmax<2>(scores.data, kPanelKeys * kPanelRows, weights.data, {row_max, row_sum, rescale});
     benchmark::DoNotOptimize(weights.data);
-    benchmark::DoNotOptimize(row_sum.data);
+    benchmark::DoNotOptimize(row_sum);
   }
   report(state, "scores", kPanelRows * kPanelKeys);
 }
@@ -79,7 +80,8 @@ void time_online_softmax(benchmark::State& state) {
 void time_score_group(benchmark::State& state, DType dtype) {
   const GroupRows keys(dtype);
   Buffer queries, scores;
-  PrefetchCursor ahead(&kNothingToFetch);
+  PrefetchList nothing;
+  PrefetchCursor ahead = nothing.cursor();
   for ([[maybe_unused]] auto iteration : state) {
     group_products(dtype).score[state.range(0) / 2](keys.list(), queries.data, scores.data, ahead);
     benchmark::DoNotOptimize(scores.data);
@@ -90,8 +92,10 @@ void time_score_group(benchmark::State& state, DType dtype) {
 void time_weigh_group(benchmark::State& state, DType dtype) {
   const GroupRows values(dtype);
   Buffer weights, accumulators;
-  const GroupWeights group{weights.data, nullptr, splat(0.5F)};
-  PrefetchCursor ahead(&kNothingToFetch);
+  const Vec rescale = splat(0.5F);
+  const GroupWeights group{weights.data, nullptr, &rescale};
+  PrefetchList nothing;
+  PrefetchCursor ahead = nothing.cursor();
   for ([[maybe_unused]] auto iteration : state) {
     group_products(dtype).weigh[state.range(0) / 2](values.list(), group, accumulators.data, ahead);
     benchmark::DoNotOptimize(accumulators.data);
