@@ -22,13 +22,22 @@ add_library(fourstroke STATIC
   src/api/backends.cpp
   src/api/call.cpp
   src/api/merge.cpp
+  src/api/quantize.cpp
   src/core/checks.cpp
+  src/core/encoded.cpp
+  src/core/memory.cpp
   src/core/operands.cpp
   src/core/problem.cpp
   src/core/sequences.cpp
   src/plan/cpu/plan.cpp
   src/plan/cpu/report.cpp
-  src/reference/reference.cpp)
+  src/reference/reference.cpp
+  src/serving/cache_store.cpp
+  src/serving/kv_cache.cpp
+  src/serving/mla.cpp
+  src/serving/page_table.cpp
+  src/serving/rotary.cpp
+  src/serving/shared_prefix.cpp)
 add_library(fourstroke::fourstroke ALIAS fourstroke)
 target_compile_features(fourstroke PUBLIC cxx_std_20)
 target_include_directories(fourstroke PUBLIC
@@ -40,7 +49,7 @@ set_source_files_properties(src/api/backends.cpp PROPERTIES COMPILE_DEFINITIONS 
 # by itself.
 function(fourstroke_internal target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -ffp-contract=off -fno-math-errno -fno-trapping-math)
 endfunction()
 fourstroke_internal(fourstroke)
 

@@ -7,7 +7,9 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP
   bindings/arrays.cpp
   bindings/attention.cpp
   bindings/module.cpp
-  bindings/options.cpp)
+  bindings/options.cpp
+  bindings/quantization.cpp
+  bindings/serving.cpp)
 fourstroke_internal(_core)
 target_compile_definitions(_core PRIVATE FOURSTROKE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE fourstroke)

@@ -10,6 +10,7 @@
 #include <string>
 #include <variant>
 
+#include "fourstroke/quantize.h"
 #include "fourstroke/runtime.h"
 #include "fourstroke/tensor.h"
 
@@ -48,17 +49,21 @@ struct Options {
   std::optional<Tensor> block_table{};  ///< [B, pages]; the batch axis of k and v then counts pages.
   std::optional<Tensor> block_mask{};   ///< Boolean; broadcasts to [B, Hq, row blocks, key blocks].
   std::optional<BlockSize> block_size{};
-  std::optional<Tensor> indices{};  ///< [B, Sq, n] (thd: [T, n]): the only keys a query sees; negative = unused.
-  std::string backend = "auto";     ///< Or a name from info().backends.
-  Executor* executor = nullptr;     ///< Default: OpenMP.
+  std::optional<Tensor> indices{};     ///< [B, Sq, n] (thd: [T, n]): the only keys a query sees; negative = unused.
+  std::optional<Format> out_format{};  ///< Quantizes each row of the result, as quantize() does for Role::q.
+  std::string backend = "auto";        ///< Or a name from info().backends.
+  Executor* executor = nullptr;        ///< Default: OpenMP.
 };
 
 struct Outputs {
   MutableTensor out;                   ///< The shape of q with the width of v, and the type of q.
   std::optional<MutableTensor> lse{};  ///< float32, natural log, [B, Hq, Sq] (thd: [Hq, T]).
+  /// With out_format, `out` receives the codes and this their scales, in the shapes and types that quantize() gives.
+  std::optional<MutableTensor> scales{};
 };
 
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const Options& options = {});
+void attention(const Operand& q, const Operand& k, const Operand& v, const Outputs& outputs,
+               const Options& options = {});
 
 /// Joins results for the same queries over disjoint sets of keys.
 void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Outputs& outputs,
@@ -76,19 +81,20 @@ class Plan {
 
   /// Runs on tensors of the planned shapes and types, without allocating. Lengths and offsets were read when planning;
   /// the other tensors of the options are read now. Each concurrent run needs a workspace of its own.
-  void run(const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs,
+  void run(const Operand& q, const Operand& k, const Operand& v, const Outputs& outputs,
            std::span<std::byte> workspace) const;
 
  private:
   struct State;
-  friend Plan plan(const Tensor&, const Tensor&, const Tensor&, const Options&, const std::string&, const Overrides&);
+  friend Plan plan(const Operand&, const Operand&, const Operand&, const Options&, const std::string&,
+                   const Overrides&);
   explicit Plan(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
   std::shared_ptr<const State> state_;
 };
 
 /// Reads only the shapes, types and strides of q, k and v. An empty target means the chip of options.backend.
-Plan plan(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options = {},
+Plan plan(const Operand& q, const Operand& k, const Operand& v, const Options& options = {},
           const std::string& target = {}, const Overrides& overrides = {});
 
 }  // namespace fourstroke

@@ -2,5 +2,8 @@
 #pragma once
 
 #include "fourstroke/attention.h"
+#include "fourstroke/kv_cache.h"
+#include "fourstroke/mla.h"
+#include "fourstroke/quantize.h"
 #include "fourstroke/runtime.h"
 #include "fourstroke/tensor.h"

@@ -22,7 +22,19 @@ class TypeError : public Error {
   using Error::Error;
 };
 
-enum class DType : std::uint8_t { float32, float16, bfloat16, float64, boolean, int32, int64 };
+enum class DType : std::uint8_t {
+  float32,
+  float16,
+  bfloat16,
+  float64,
+  boolean,
+  int32,
+  int64,
+  int8,
+  uint8,
+  float8_e4m3,
+  float8_e8m0
+};
 
 inline constexpr int kMaxRank = 4;
 

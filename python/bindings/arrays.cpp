@@ -1,5 +1,8 @@
 #include "arrays.h"
 
+#include "core/encoded.h"
+#include "options.h"
+
 namespace fourstroke::python {
 namespace {
 
@@ -15,14 +18,23 @@ struct DlpackType {
 };
 
 constexpr DlpackType kDlpackTypes[] = {
-    {DType::float32, Code::Float}, {DType::float16, Code::Float}, {DType::bfloat16, Code::Bfloat},
-    {DType::float64, Code::Float}, {DType::boolean, Code::Bool},  {DType::int32, Code::Int},
+    {DType::float32, Code::Float},
+    {DType::float16, Code::Float},
+    {DType::bfloat16, Code::Bfloat},
+    {DType::float64, Code::Float},
+    {DType::boolean, Code::Bool},
+    {DType::int32, Code::Int},
     {DType::int64, Code::Int},
+    {DType::int8, Code::Int},
+    {DType::uint8, Code::UInt},
+    {DType::float8_e4m3, Code::Float8_E4M3FN},
+    {DType::float8_e8m0, Code::Float8_E8M0FNU},
 };
 
 /// Parts of fourstroke._arrays, which knows the frameworks. They live as long as the interpreter.
 struct {
   nb::handle ndarray, numpy_dtypes, exported, empty, as_result;
+  nb::handle quantized;  ///< fs.Quantized, which registers itself.
 } helpers;
 
 [[noreturn]] void refuse_dtype(const char* name, nb::handle array) {
@@ -35,6 +47,11 @@ MutableTensor with_rank(const char* name, int64_t rank) {
   MutableTensor tensor;
   tensor.rank = static_cast<int>(rank);
   return tensor;
+}
+
+bool is_quantized(nb::handle array) {
+  return helpers.quantized.is_valid() &&
+         PyType_IsSubtype(Py_TYPE(array.ptr()), reinterpret_cast<PyTypeObject*>(helpers.quantized.ptr())) != 0;
 }
 
 /// NumPy itself cannot export the types of ml_dtypes.
@@ -64,6 +81,23 @@ MutableTensor Arrays::view(const char* name, nb::handle array, bool writable) {
     return typed;
   }
   refuse_dtype(name, array);
+}
+
+Operand Arrays::operand(const char* name, nb::handle array, bool writable) {
+  if (!is_quantized(array)) return Tensor(view(name, array, writable));
+  const auto part = [&](const char* field) {
+    const nb::object value = array.attr(field);
+    return value.is_none() ? std::nullopt
+                           : std::optional<Tensor>(view(concat(name, ".", field).c_str(), value, writable));
+  };
+  return Quantized{.format = read_format("format", array.attr("format")),
+                   .role = read_role(array.attr("role")),
+                   .layout = read_layout(array.attr("layout")),
+                   .data = part("data").value_or(Tensor()),
+                   .scales = part("scales"),
+                   .zero_points = part("zero_points"),
+                   .dtype = read_dtype(array.attr("dtype")),
+                   .head_dim = read_integer("head_dim", array.attr("head_dim"))};
 }
 
 /// By the buffer protocol without a format string, which the types of ml_dtypes do not have.
@@ -105,25 +139,59 @@ MutableTensor Arrays::view_dlpack(const char* name, nb::handle producer, bool wr
   return tensor;
 }
 
-nb::object new_array(nb::handle like, const Shape& shape, DType dtype) {
+nb::list to_list(const Shape& shape) {
   nb::list extents;
   for (int axis = 0; axis < shape.rank; ++axis) extents.append(shape.extents[axis]);
-  return helpers.empty(like, extents, name_of(dtype));
+  return extents;
+}
+
+nb::object new_array(nb::handle like, const Shape& shape, DType dtype) {
+  return helpers.empty(like, to_list(shape), name_of(dtype));
 }
 
 nb::object as_result(nb::handle like, nb::handle array) { return helpers.as_result(like, array); }
 
-Results::Results(Arrays& arrays, nb::handle like, nb::handle out, const Shape& shape, DType dtype,
-                 const std::optional<Shape>& lse_shape)
-    : like_(like), given_(!out.is_none()), out_(given_ ? nb::borrow(out) : new_array(like, shape, dtype)) {
-  outputs_.out = arrays.write("out", out_);
-  if (!lse_shape) return;
-  lse_ = new_array(like, *lse_shape, DType::float32);
+nb::object operand_as_result(nb::handle like, nb::handle operand) {
+  return is_quantized(operand) ? operand.attr("_as_result")(like) : as_result(like, operand);
+}
+
+nb::object framework_of(nb::handle q) { return is_quantized(q) ? nb::getattr(q, "data") : nb::borrow(q); }
+
+nb::object to_python(const Quantized& quantized, const std::function<nb::object(const Tensor&)>& make) {
+  using nb::literals::operator""_a;
+  return helpers.quantized(make(quantized.data), quantized.scales ? make(*quantized.scales) : nb::none(),
+                           "zero_points"_a = quantized.zero_points ? make(*quantized.zero_points) : nb::none(),
+                           "format"_a = name_of(quantized.format), "role"_a = name_of(quantized.role),
+                           "layout"_a = name_of(quantized.layout), "dtype"_a = name_of(quantized.dtype),
+                           "head_dim"_a = quantized.head_dim);
+}
+
+Results::Results(Arrays& arrays, nb::handle q, nb::handle out, const ResultShape& shape, bool with_lse)
+    : like_(framework_of(q)), given_(!out.is_none()), out_(nb::borrow(out)) {
+  if (!given_ && shape.format) {
+    out_ = python::to_python(describe_quantized(shape.out, shape.dtype, {*shape.format}, Role::q, shape.layout),
+                             [&](const Tensor& array) { return new_array(like_, Shape(array), array.dtype); });
+  } else if (!given_) {
+    out_ = new_array(like_, shape.out, shape.dtype);
+  }
+  const Operand written = arrays.operand("out", out_, true);
+  const std::optional<Quantized>& codes = written.quantized;
+  if (codes.has_value() != shape.format.has_value() ||
+      (codes && (codes->format != shape.format || codes->zero_points || codes->role == Role::v ||
+                 codes->layout != shape.layout))) {
+    fail<TypeError>(
+        "out does not match out_format; expected an fs.Quantized of that format for role 'q' with it, and an array "
+        "without");
+  }
+  outputs_.out = std::bit_cast<MutableTensor>(Tensor(written));
+  if (codes && codes->scales) outputs_.scales = std::bit_cast<MutableTensor>(*codes->scales);
+  if (!with_lse) return;
+  lse_ = new_array(like_, shape.lse, DType::float32);
   outputs_.lse = arrays.write("lse", lse_);
 }
 
 nb::object Results::to_python() const {
-  const nb::object out = given_ ? out_ : as_result(like_, out_);
+  const nb::object out = given_ ? out_ : operand_as_result(like_, out_);
   return lse_.is_valid() ? nb::make_tuple(out, as_result(like_, lse_)) : out;
 }
 
@@ -133,7 +201,12 @@ void bind_arrays(nb::module_& module) {
   nb::list names;
   for (const DlpackType& type : kDlpackTypes) names.append(name_of(type.dtype));
   helpers = {nb::getattr(nb::module_::import_("numpy"), "ndarray").release(),
-             arrays.attr("DtypeCodes")(names).release(), keep("exported"), keep("empty"), keep("as_result")};
+             arrays.attr("DtypeCodes")(names).release(),
+             keep("exported"),
+             keep("empty"),
+             keep("as_result"),
+             {}};
+  module.def("register_quantized", [](nb::object type) { helpers.quantized = type.release(); });
   module.def("to_dlpack", to_dlpack);
 }
 

@@ -5,10 +5,11 @@
 #include <nanobind/ndarray.h>
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <vector>
 
-#include "core/checks.h"
+#include "core/problem.h"
 #include "fourstroke/attention.h"
 
 namespace fourstroke::python {
@@ -25,6 +26,8 @@ class Arrays {
 
   Tensor read(const char* name, nb::handle array) { return view(name, array, false); }
   MutableTensor write(const char* name, nb::handle array) { return view(name, array, true); }
+  /// An array or an fs.Quantized.
+  Operand operand(const char* name, nb::handle array, bool writable = false);
 
  private:
   MutableTensor view(const char* name, nb::handle array, bool writable);
@@ -35,22 +38,44 @@ class Arrays {
   std::vector<nb::ndarray<nb::ro>> imports_;
 };
 
+nb::list to_list(const Shape& shape);
+
 /// An uninitialized array for a result. Once it is filled, as_result() gives it the type of `like`.
 nb::object new_array(nb::handle like, const Shape& shape, DType dtype);
 nb::object as_result(nb::handle like, nb::handle array);
 
+/// The same for an array or an fs.Quantized.
+nb::object operand_as_result(nb::handle like, nb::handle operand);
+
+/// The array whose type results take: q itself, or its codes.
+nb::object framework_of(nb::handle q);
+
+/// An fs.Quantized over the arrays that `make` gives for the codes, the scales and the zero points.
+nb::object to_python(const Quantized& quantized, const std::function<nb::object(const Tensor&)>& make);
+
+/// What a call writes.
+struct ResultShape {
+  Shape out, lse;
+  DType dtype;
+  Layout layout;
+  std::optional<Format> format{};
+};
+
+inline ResultShape result_shape(const Problem& problem, const Shape& out) {
+  return {out, problem.lse_shape(), problem.dtype, problem.layout, problem.out_format};
+}
+
 /// The outputs of a call: `out` if the caller gave one, and new arrays for the rest.
 class Results {
  public:
-  Results(Arrays& arrays, nb::handle like, nb::handle out, const Shape& shape, DType dtype,
-          const std::optional<Shape>& lse_shape);
+  Results(Arrays& arrays, nb::handle q, nb::handle out, const ResultShape& shape, bool with_lse);
 
   [[nodiscard]] const Outputs& outputs() const { return outputs_; }
   /// out, or (out, lse).
   [[nodiscard]] nb::object to_python() const;
 
  private:
-  nb::handle like_;
+  nb::object like_;
   bool given_;
   nb::object out_, lse_;
   Outputs outputs_;

@@ -13,13 +13,13 @@ namespace {
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle return_lse,
                   const nb::dict& keywords) {
   Arrays arrays;
-  const Tensor queries = arrays.read("q", q);
-  const Tensor keys = arrays.read("k", k);
-  const Tensor values = arrays.read("v", v);
+  const Operand queries = arrays.operand("q", q);
+  const Operand keys = arrays.operand("k", k);
+  const Operand values = arrays.operand("v", v);
   const Call call(queries, keys, values, read_options(keywords, arrays));
   const Problem& problem = call.problem();
-  const Results results(arrays, q, out, problem.out_shape(), problem.dtype,
-                        read_flag("return_lse", return_lse) ? std::optional(problem.lse_shape()) : std::nullopt);
+  const Results results(arrays, q, out, result_shape(problem, problem.out_shape()),
+                        read_flag("return_lse", return_lse));
   {
     const nb::gil_scoped_release unlocked;
     call.run(bind(problem, queries, keys, values, results.outputs()));
@@ -36,7 +36,7 @@ nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle 
   const Layout layout = read_layout(layout_name);
   const MergeShapes shapes = check_merge(out_tensors, lse_tensors, layout);
   const nb::object like = outs[0];
-  const Results results(arrays, like, nb::none(), shapes.out, out_tensors[0].dtype, shapes.lse);
+  const Results results(arrays, like, nb::none(), {shapes.out, shapes.lse, out_tensors[0].dtype, layout}, true);
   {
     const nb::gil_scoped_release unlocked;
     merge(out_tensors, lse_tensors, results.outputs(), layout);
@@ -48,9 +48,9 @@ nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle 
 std::pair<std::string, std::string> describe_plan(nb::handle q, nb::handle k, nb::handle v, nb::handle target,
                                                   const Overrides& overrides, const nb::dict& keywords) {
   Arrays arrays;
-  const Tensor queries = arrays.read("q", q);
-  const Tensor keys = arrays.read("k", k);
-  const Tensor values = arrays.read("v", v);
+  const Operand queries = arrays.operand("q", q);
+  const Operand keys = arrays.operand("k", k);
+  const Operand values = arrays.operand("v", v);
   const std::string chip(target.is_none() ? "" : read_text("target", target));
   const Plan planned = plan(queries, keys, values, read_options(keywords, arrays), chip, overrides);
   return {planned.to_json(), planned.report()};

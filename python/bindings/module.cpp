@@ -63,4 +63,6 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_runtime(module);
   bind_attention(module);
+  bind_quantization(module);
+  bind_serving(module);
 }

@@ -6,5 +6,7 @@
 namespace fourstroke::python {
 
 void bind_attention(nanobind::module_& module);
+void bind_quantization(nanobind::module_& module);
+void bind_serving(nanobind::module_& module);
 
 }  // namespace fourstroke::python

@@ -54,6 +54,8 @@ void read_option(const char* name, nb::handle value, Options& options, Arrays& a
     options.scale = read_number(name, value);
   } else if (key == "softcap") {
     options.softcap = read_number(name, value);
+  } else if (key == "out_format") {
+    options.out_format = read_format(name, value);
   } else if (key == "chunk") {
     options.chunk = read_integer(name, value);
   } else if (key == "q_offset" && nb::isinstance<nb::int_>(value)) {
@@ -102,6 +104,25 @@ Layout read_layout(nb::handle value) {
   if (name == "thd" || name == "TND") return Layout::thd;
   fail("layout is '", name, "'; expected bshd, bhsd or thd (or BSND, BNSD or TND)");
 }
+
+Format read_format(const char* name, nb::handle value) {
+  return read_choice<Format>(name, value, {"mxfp8", "int8", "fp8_e4m3", "q8_0", "q4_0"});
+}
+
+Quantization read_quantization(const char* name, nb::handle how) {
+  Quantization result{read_format(name, how[0]),
+                      {},
+                      read_flag("symmetric", how[2]),
+                      read_choice<ScaleRule>("scale_rule", how[3], {"ceil", "floor"})};
+  if (const nb::object granularity = how[1]; !granularity.is_none()) {
+    result.granularity = read_choice<Granularity>("granularity", granularity, {"tensor", "head", "token", "channel"});
+  }
+  return result;
+}
+
+Role read_role(nb::handle value) { return read_choice<Role>("role", value, {"q", "k", "v"}); }
+
+DType read_dtype(nb::handle value) { return read_choice<DType>("dtype", value, {"float32", "float16", "bfloat16"}); }
 
 Options read_options(const nb::dict& keywords, Arrays& arrays) {
   Options options;

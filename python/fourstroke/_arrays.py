@@ -18,6 +18,10 @@ class DtypeCodes(dict[object, int]):
         return self[dtype]
 
 
+def _numpy_dtype(name: str) -> Any:
+    return np.sctypeDict.get(name) or getattr(importlib.import_module("ml_dtypes"), name)
+
+
 def _torch_of(array: object) -> Any:
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(array, torch.Tensor) else None
@@ -47,9 +51,17 @@ def exported(name: str, array: Any, writable: bool) -> object:
 def empty(like: Any, shape: list[int], dtype: str) -> object:
     if torch := _torch_of(like):
         return like.new_empty(shape, dtype=getattr(torch, dtype))
-    if "ml_dtypes" not in sys.modules and dtype not in np.sctypeDict:
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name
-    return np.empty(shape, dtype)
+    return np.empty(shape, _numpy_dtype(dtype))
+
+
+def dtype_name(dtype: object) -> str:
+    """ "bfloat16" for that string, or for NumPy's or PyTorch's type of that name."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def reinterpreted(memory: Any, shape: list[int], dtype: str) -> object:
+    """A NumPy array of bytes as one of another shape and type."""
+    return memory.view(_numpy_dtype(dtype)).reshape(shape)
 
 
 def as_result(like: Any, array: object) -> object:

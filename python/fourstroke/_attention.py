@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Unpack, overload
 
 from fourstroke import _core
-from fourstroke._options import Array, ArrayLike, Layout, Options
+from fourstroke._options import Array, ArrayLike, Format, Layout, Options
 
 
 @overload
@@ -32,7 +32,7 @@ def attention(
 def attention(
     q: Array, k: ArrayLike, v: ArrayLike, *, out: Array | None = None, return_lse: bool, **options: Unpack[Options]
 ) -> Array | tuple[Array, Array]: ...
-def attention(  # type: ignore[misc]  # mypy does not match unpacked keywords with spelled-out ones
+def attention(
     q: Array,
     k: ArrayLike,
     v: ArrayLike,
@@ -57,12 +57,14 @@ def attention(  # type: ignore[misc]  # mypy does not match unpacked keywords wi
     block_size: tuple[int, int] | None = None,
     indices: ArrayLike | None = None,
     out: Array | None = None,
+    out_format: Format | None = None,
     return_lse: bool = False,
     backend: str = "auto",
 ) -> Any:
     """softmax(scale * q k^T) v, with the array type, dtype and layout of q. Inputs are never copied.
 
     Query head h reads KV head h // (Hq / Hkv). All restrictions intersect; a row that sees no key gives zeros.
+    Any of q, k and v may be a Quantized.
 
     Args:
         layout: "bshd", "bhsd", or "thd" for packed sequences.
@@ -82,6 +84,7 @@ def attention(  # type: ignore[misc]  # mypy does not match unpacked keywords wi
         block_mask, block_size: Boolean, broadcasts to [B, Hq, row blocks, key blocks]; (rows, keys) of one block.
         indices: [B, Sq, n] ("thd": [T, n]); the only keys that each query sees. Negative entries are unused.
         out: An array to write the result into.
+        out_format: Return a Quantized in this format, with scales for each row.
         return_lse: Also return each row's log-sum-exp: float32, [B, Hq, Sq] ("thd": [Hq, T]).
         backend: "auto", or a name from info()["backends"].
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 #: A NumPy array, a PyTorch tensor or any other DLPack producer. For lengths, slopes and the like, also a list.
 ArrayLike: TypeAlias = Any
 Array = TypeVar("Array")
+Format: TypeAlias = Literal["mxfp8", "int8", "fp8_e4m3", "q8_0", "q4_0"]
 Layout: TypeAlias = Literal["bshd", "bhsd", "thd", "BSND", "BNSD", "TND"]
 
 
@@ -26,6 +27,7 @@ class ScoreOptions(TypedDict, total=False):
     block_mask: ArrayLike | None
     block_size: tuple[int, int] | None
     indices: ArrayLike | None
+    out_format: Format | None
     backend: str
 
 
@@ -35,6 +37,10 @@ class StorageOptions(ScoreOptions, total=False):
     kv_lens: ArrayLike | None
     cu_seqlens_k: ArrayLike | None
     block_table: ArrayLike | None
+
+
+class CacheOptions(ScoreOptions, total=False):
+    scale: float | None
 
 
 class Options(StorageOptions, total=False):

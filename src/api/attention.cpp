@@ -5,7 +5,7 @@
 
 namespace fourstroke {
 
-void attention(const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs, const Options& options) {
+void attention(const Operand& q, const Operand& k, const Operand& v, const Outputs& outputs, const Options& options) {
   const Call call(q, k, v, options);
   call.run(bind(call.problem(), q, k, v, outputs));
 }
@@ -14,7 +14,7 @@ struct Plan::State : Call {
   using Call::Call;
 };
 
-Plan plan(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options, const std::string& target,
+Plan plan(const Operand& q, const Operand& k, const Operand& v, const Options& options, const std::string& target,
           const Overrides& overrides) {
   const Backend& backend = target.empty() ? backend_named(options.backend) : backend_for_target(target);
   return Plan(std::make_shared<Plan::State>(make_problem(q, k, v, options), backend, executor_of(options), overrides));
@@ -24,7 +24,7 @@ std::string Plan::to_json() const { return state_->plan().to_json(state_->proble
 std::string Plan::report() const { return state_->plan().report(state_->problem()); }
 std::size_t Plan::workspace_bytes() const { return state_->plan().workspace_bytes(); }
 
-void Plan::run(const Tensor& q, const Tensor& k, const Tensor& v, const Outputs& outputs,
+void Plan::run(const Operand& q, const Operand& k, const Operand& v, const Outputs& outputs,
                std::span<std::byte> workspace) const {
   state_->run(bind(state_->problem(), q, k, v, outputs), workspace);
 }

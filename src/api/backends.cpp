@@ -36,6 +36,14 @@ const Backend& backend_named(std::string_view name) {
   return find("backend", name, "auto", [](const Backend& backend) { return backend.info.name; });
 }
 
+const Backend& host_backend(const Options& options, const char* feature) {
+  const Backend& backend = backend_named(options.backend);
+  if (!backend.target.starts_with("cpu") && (backend.target != "reference" || options.out_format)) {
+    fail(feature, " with these options runs only on the CPU's paths; the backend is '", options.backend, "'");
+  }
+  return backend;
+}
+
 const Backend& backend_for_target(std::string_view target) {
   return find("target", target, "cpu", [](const Backend& backend) { return backend.target; });
 }

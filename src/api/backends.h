@@ -12,6 +12,8 @@ std::span<const Backend> backends();
 
 /// "auto" and "cpu" stand for the default CPU path.
 const Backend& backend_named(std::string_view name);
+/// For a feature that hands float32 from step to step, which only the CPU's paths and the reference take.
+const Backend& host_backend(const Options& options, const char* feature);
 const Backend& backend_for_target(std::string_view target);
 
 }  // namespace fourstroke

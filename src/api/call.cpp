@@ -31,7 +31,7 @@ Call::Call(Problem problem, const Backend& backend, Executor& executor, const Ov
   plan_ = backend.plan(problem_, overrides, std::max(executor.workers(), 1));
 }
 
-Call::Call(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options)
+Call::Call(const Operand& q, const Operand& k, const Operand& v, const Options& options)
     : Call(make_problem(q, k, v, options), backend_named(options.backend), executor_of(options)) {}
 
 void Call::run(const Operands& operands, std::span<std::byte> workspace) const {

@@ -12,7 +12,7 @@ Executor& executor_of(const Options& options);
 class Call {
  public:
   Call(Problem problem, const Backend& backend, Executor& executor, const Overrides& overrides = {});
-  Call(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options);
+  Call(const Operand& q, const Operand& k, const Operand& v, const Options& options);
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] const BackendPlan& plan() const { return *plan_; }

@@ -25,8 +25,16 @@ struct Shape {
 };
 std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 
+/// A contiguous tensor without memory.
+inline MutableTensor placeholder(const Shape& shape, DType dtype) {
+  return {nullptr, dtype, {shape.extents.begin(), shape.extents.begin() + shape.rank}};
+}
+
 const char* name_of(Layout layout);
 Shape heads_shape(Layout layout, int64_t batch, int64_t tokens, int64_t heads, int64_t width);
+inline Shape heads_shape(Layout layout, const Heads& view) {
+  return heads_shape(layout, view.batches, view.tokens, view.heads, view.width);
+}
 Shape lse_shape(Layout layout, int64_t batch, int64_t tokens, int64_t heads);
 
 /// The rank, extents and strides describe memory that 64-bit offsets can reach.

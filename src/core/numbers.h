@@ -59,12 +59,13 @@ constexpr bool is_float(DType dtype) { return dtype <= DType::float64; }
 constexpr bool is_index(DType dtype) { return dtype == DType::int32 || dtype == DType::int64; }
 
 constexpr std::int64_t size_of(DType dtype) {
-  constexpr std::int64_t kBytes[] = {4, 2, 2, 8, 1, 4, 8};
+  constexpr std::int64_t kBytes[] = {4, 2, 2, 8, 1, 4, 8, 1, 1, 1, 1};
   return kBytes[static_cast<int>(dtype)];
 }
 
 constexpr const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "float64", "bool", "int32", "int64"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "float64",       "bool",          "int32",
+                                    "int64",   "int8",    "uint8",    "float8_e4m3fn", "float8_e8m0fnu"};
   return kNames[static_cast<int>(dtype)];
 }
 

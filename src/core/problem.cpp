@@ -11,7 +11,7 @@ void check_width(const char* name, int64_t width) {
   if (width < 1 || width > kMaxWidth) fail(name, " has head width ", width, "; the limit is 1 to ", kMaxWidth);
 }
 
-void read_heads(Problem& problem, const Heads& q, const Heads& k, const Heads& v) {
+void read_heads(Problem& problem, const Input& q, const Input& k, const Input& v) {
   const auto shapes = [&] {
     return concat(" (q ", problem.q_shape, ", k ", problem.k_shape, ", v ", problem.v_shape, " in layout ",
                   name_of(problem.layout), ")");
@@ -106,27 +106,49 @@ void read_indices(Problem& problem, const Tensor& indices) {
 
 }  // namespace
 
-Problem make_problem(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options) {
-  check_float("q", q);
-  if (k.dtype != q.dtype || v.dtype != q.dtype) {
-    fail<TypeError>("q is ", name_of(q.dtype), ", k is ", name_of(k.dtype), " and v is ", name_of(v.dtype),
+Problem make_problem(const Operand& q, const Operand& k, const Operand& v, const Options& options) {
+  const Input queries = input_view("q", q, options.layout);
+  const Input keys = input_view("k", k, kv_layout(options));
+  const Input values = input_view("v", v, kv_layout(options));
+  const DType dtype = value_type(q);
+  if ((!k.quantized && k.dtype != dtype) || (!v.quantized && v.dtype != dtype)) {
+    fail<TypeError>("q is ", name_of(dtype), ", k is ", name_of(value_type(k)), " and v is ", name_of(value_type(v)),
                     "; expected one type for all three");
   }
+  check_role("q", q, Role::q);
+  check_role("k", k, Role::k);
+  check_role("v", v, Role::v);
+  return make_problem(queries, keys, values, dtype, options);
+}
+
+Problem make_problem(const Input& q, const Input& k, const Input& v, DType dtype, const Options& options,
+                     std::optional<int64_t> kv_capacity) {
   Problem problem;
   problem.layout = options.layout;
-  problem.dtype = q.dtype;
-  problem.q_shape = Shape(q);
-  problem.k_shape = Shape(k);
-  problem.v_shape = Shape(v);
+  problem.dtype = dtype;
+  problem.q_encoding = q.encoding;
+  problem.k_encoding = k.encoding;
+  problem.v_encoding = v.encoding;
+  problem.out_format = options.out_format;
+  problem.q_shape = heads_shape(options.layout, q);
+  problem.k_shape = heads_shape(kv_layout(options), k);
+  problem.v_shape = heads_shape(kv_layout(options), v);
   problem.block_table.present = options.block_table.has_value();
-  const Heads queries = heads_view("q", q, problem.layout);
-  const Heads keys = heads_view("k", k, problem.kv_layout());
-  read_heads(problem, queries, keys, heads_view("v", v, problem.kv_layout()));
-  read_sequences(problem, queries, keys, options);
+  read_heads(problem, q, k, v);
+  read_sequences(problem, q, k, options);
+  problem.kv_capacity = kv_capacity.value_or(problem.kv_capacity);
   read_position_rules(problem, options);
   read_score_rules(problem, options);
   read_block_mask(problem, options);
   if (options.indices) read_indices(problem, *options.indices);
+  for (const auto& [name, tensor] : {std::pair{"mask", &options.mask},
+                                     {"alibi_slopes", &options.alibi_slopes},
+                                     {"sinks", &options.sinks},
+                                     {"block_table", &options.block_table},
+                                     {"block_mask", &options.block_mask},
+                                     {"indices", &options.indices}}) {
+    if (const std::optional<Tensor>& given = *tensor) problem.read_while_running.emplace_back(name, *given);
+  }
   return problem;
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "core/checks.h"
-#include "core/view.h"
+#include "core/encoded.h"
 #include "fourstroke/attention.h"
 
 namespace fourstroke {
@@ -21,20 +21,17 @@ struct Sequence {
 /// A window side that no distance between a position and a key can reach.
 inline constexpr int64_t kOpen = int64_t{1} << 40;
 
-/// Where a key lives in K and V: the batch entry or page, and the token within it.
-struct Slot {
-  int64_t batch = 0;
-  int64_t token = 0;
-};
-
 struct Problem {
   Layout layout = Layout::bshd;
-  DType dtype = DType::float32;
-  Shape q_shape, k_shape, v_shape;
+  DType dtype = DType::float32;  ///< Of the values of q, and of the result.
+  Encoding q_encoding, k_encoding, v_encoding;
+  std::optional<Format> out_format;
+  Shape q_shape, k_shape, v_shape;  ///< Of the values.
   int64_t heads = 0, kv_heads = 0;
   int64_t group = 0;  ///< Query heads to a KV head. Row r of a KV head is token r / group, head r % group.
   int64_t head_dim = 0, v_head_dim = 0;
   int64_t q_tokens = 0;  ///< The extent of q's token axis.
+  Range owned_tokens;    ///< Packed, the part of it that belongs to sequences.
   int64_t max_q_len = 0;
   int64_t kv_capacity = 0;  ///< The most keys that a sequence could have: Sk of the masks.
   std::vector<Sequence> sequences;
@@ -56,12 +53,21 @@ struct Problem {
   Table indices;  ///< [batch, q_begin + query, n]
   int64_t indices_per_query = 0;
 
+  /// The tensors behind the tables that a run reads, which its outputs must not overlap.
+  std::vector<std::pair<const char*, Tensor>> read_while_running;
+
   /// One token's KV heads lie side by side in memory, as in a contiguous bshd tensor.
   bool heads_interleaved = false;
   /// V is the leading columns of K, as in absorbed MLA. For estimates only: kernels look at the operands.
   bool v_is_view_of_k = false;
 
   [[nodiscard]] int64_t batch() const { return static_cast<int64_t>(sequences.size()); }
+  [[nodiscard]] bool quantized() const {
+    return q_encoding.format || k_encoding.format || v_encoding.format || out_format;
+  }
+  [[nodiscard]] bool all_in(Format format) const {
+    return q_encoding.format == format && k_encoding.format == format && v_encoding.format == format;
+  }
   [[nodiscard]] bool windowed() const { return window_left != kOpen || window_right != kOpen; }
   [[nodiscard]] Layout kv_layout() const { return block_table && layout == Layout::thd ? Layout::bshd : layout; }
   [[nodiscard]] Shape out_shape() const { return heads_shape(layout, batch(), q_tokens, heads, v_head_dim); }
@@ -73,11 +79,16 @@ struct Problem {
   }
 };
 
-Problem make_problem(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options);
+Problem make_problem(const Operand& q, const Operand& k, const Operand& v, const Options& options);
 
-inline bool is_view_of(const Heads& v, const Heads& k) {
-  return v.data == k.data && v.dtype == k.dtype && v.width <= k.width && v.batch_stride == k.batch_stride &&
-         v.token_stride == k.token_stride && v.head_stride == k.head_stride && v.dim_stride == k.dim_stride;
+/// The same for views that the library made or has already checked. A cache gives its longest sequence as the
+/// capacity, so that the shape of a mask does not depend on the page size.
+Problem make_problem(const Input& q, const Input& k, const Input& v, DType dtype, const Options& options,
+                     std::optional<int64_t> kv_capacity = {});
+
+/// The layout of K and V: packed queries go with pages in bshd.
+inline Layout kv_layout(const Options& options) {
+  return options.block_table && options.layout == Layout::thd ? Layout::bshd : options.layout;
 }
 
 }  // namespace fourstroke

@@ -31,6 +31,7 @@ void read_queries(Problem& problem, const Heads& q, const Options& options) {
   if (!options.cu_seqlens_q) fail("layout thd needs cu_seqlens_q, the B + 1 offsets of the sequences in q");
   for (const Range tokens : read_offsets("cu_seqlens_q", *options.cu_seqlens_q, q.tokens)) {
     problem.sequences.push_back({.q_len = tokens.size(), .valid_keys = {}, .q_begin = tokens.begin});
+    problem.owned_tokens = hull(problem.owned_tokens, tokens);
     problem.max_q_len = std::max(problem.max_q_len, tokens.size());
   }
 }

@@ -8,6 +8,12 @@
 
 namespace fourstroke {
 
+/// Where a token lives: its batch entry or page, and its place within that.
+struct Slot {
+  int64_t batch = 0;
+  int64_t token = 0;
+};
+
 /// q, k, v or out. Packed tensors have a batch stride of 0; in a paged pool the batch axis counts pages.
 template <class Byte>
 struct BasicHeads {
@@ -19,6 +25,7 @@ struct BasicHeads {
   [[nodiscard]] Byte* row(int64_t batch, int64_t token, int64_t head) const {
     return data + (batch * batch_stride + token * token_stride + head * head_stride);
   }
+  [[nodiscard]] Byte* row(Slot slot, int64_t head) const { return row(slot.batch, slot.token, head); }
   [[nodiscard]] bool rows_are_dense() const { return dim_stride == size_of(dtype); }
 };
 

@@ -19,6 +19,7 @@ class CpuPlan final : public BackendPlan {
     auto* parts_done = reinterpret_cast<std::atomic<int32_t>*>(workspace);
     std::uninitialized_value_construct_n(parts_done, plan_.splits.size());
 
+    const auto many_rows = plan_.arithmetic == Arithmetic::int8 ? kernels_.integer_rows : kernels_.many_rows;
     parallel_for(executor, plan_.workers, std::ssize(plan_.items), [&](int64_t index, int worker) {
       const WorkItem& item = plan_.items[index];
       const Task task{.problem = problem,
@@ -28,7 +29,7 @@ class CpuPlan final : public BackendPlan {
                       .sequence = problem.sequences[item.sequence],
                       .partials = reinterpret_cast<float*>(workspace + plan_.partials_offset),
                       .scratch = workspace + plan_.scratch_offset + worker * plan_.scratch.bytes};
-      (item.kernel == Kernel::few_rows ? kernels_.few_rows : kernels_.many_rows)(task);
+      (item.kernel == Kernel::few_rows ? kernels_.few_rows : many_rows)(task);
       if (item.split >= 0 && ++parts_done[item.split] == plan_.splits[item.split].parts) kernels_.merge_parts(task);
     });
   }

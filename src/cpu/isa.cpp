@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace fourstroke::cpu {
@@ -14,6 +16,8 @@ namespace portable { extern const Kernels kKernels; }
 namespace avx2 { extern const Kernels kKernels; }
 namespace avx512 { extern const Kernels kKernels; }
 namespace neon { extern const Kernels kKernels; }
+namespace avx512_dot { void integer_rows(const Task& task); }
+namespace neon_dot { void integer_rows(const Task& task); }
 // clang-format on
 
 namespace {
@@ -29,6 +33,20 @@ bool has_avx2() {
 bool has_avx512() {
   return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+
+const Kernels* avx512_kernels() {
+  static Kernels kernels = avx512::kKernels;
+  if (__builtin_cpu_supports("avx512vnni")) kernels.integer_rows = avx512_dot::integer_rows;
+  return &kernels;
+}
+#elif defined(__aarch64__)
+const Kernels* neon_kernels() {
+  static Kernels kernels = neon::kKernels;
+#ifdef __linux__
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) kernels.integer_rows = neon_dot::integer_rows;
+#endif
+  return &kernels;
 }
 #endif
 
@@ -49,10 +67,10 @@ const Isa& choose_isa() {
 std::span<const Isa> isas() {
   static const Isa table[] = {
 #if defined(__x86_64__)
-    {"avx512", "run only on a model of its instructions", &avx512::kKernels, has_avx512()},
+    {"avx512", "run only on a model of its instructions", avx512_kernels(), has_avx512()},
     {"avx2", "run on hardware", &avx2::kKernels, has_avx2()},
 #elif defined(__aarch64__)
-    {"neon", "run only on an emulator", &neon::kKernels, true},
+    {"neon", "run only on an emulator", neon_kernels(), true},
 #endif
     {"portable", "run on hardware", &portable::kKernels, true},
   };

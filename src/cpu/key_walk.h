@@ -29,6 +29,15 @@ struct KeyBlock {
   }
   void add_run(Slot slot, int64_t length) { run_storage[run_count++] = {slot.batch, slot.token, length}; }
 
+  /// Calls visit(place, slot) for each key.
+  template <class Visit>
+  [[gnu::always_inline]] void for_each_slot(const Visit& visit) const {
+    int place = 0;
+    for (const KeyRun run : runs()) {
+      for (int64_t n = 0; n < run.count; ++n) visit(place++, Slot{run.batch, run.token + n});
+    }
+  }
+
   void locate(const Heads& tensor, int64_t head, const std::byte** rows) const {
     for (const KeyRun& run : runs()) {
       const std::byte* first = tensor.row(run.batch, run.token, head);

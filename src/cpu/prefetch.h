@@ -8,10 +8,7 @@ namespace fourstroke::cpu {
 
 inline constexpr int64_t kLineBytes = 64;
 
-template <class Byte>
-[[gnu::always_inline]] inline void prefetch_row(const BasicHeads<Byte>& tensor, const std::byte* row) {
-  if (!tensor.rows_are_dense()) return;
-  const int64_t bytes = tensor.width * tensor.dim_stride;
+[[gnu::always_inline]] inline void prefetch_bytes(const std::byte* row, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(row + offset);
   __builtin_prefetch(row + bytes - 1);
 }
@@ -63,23 +60,32 @@ class PrefetchList {
   [[nodiscard]] int64_t lines() const { return bytes_ / kLineBytes; }
 
   /// At most twice.
-  void add(const KeyBlock& block, const Heads& tensor, Range heads) {
-    const int64_t row_bytes = tensor.width * tensor.dim_stride;
-    const bool side_by_side = heads.size() == 1 || (tensor.head_stride > 0 && tensor.head_stride <= 2 * row_bytes);
+  void add(const KeyBlock& block, const Input& tensor, Range heads) {
+    if (const Heads& scales = tensor.scales; scales.token_stride != 0) {
+      add(block, scales, heads, std::max(scales.width * scales.dim_stride, size_of(scales.dtype)), tensor.token_shift);
+    }
     // Rarer layouts are left to the hardware's own prefetcher.
-    if (!tensor.rows_are_dense() || !side_by_side) return;
+    if (tensor.rows_are_dense()) add(block, tensor, heads, tensor.encoding.bytes(tensor.width), 0);
+  }
+
+ private:
+  void add(const KeyBlock& block, const Heads& tensor, Range heads, int64_t row_bytes, int token_shift) {
+    const bool side_by_side = heads.size() == 1 || (tensor.head_stride > 0 && tensor.head_stride <= 2 * row_bytes);
+    if (!side_by_side || row_bytes > kMaxWidth * 4) return;
     const int64_t token_bytes = (heads.size() - 1) * tensor.head_stride + row_bytes;
+    // Gaps of less than a line are fetched anyway.
+    const bool unbroken = tensor.token_stride > 0 && tensor.token_stride < token_bytes + kLineBytes;
     for (const KeyRun& run : block.runs()) {
-      const std::byte* first = tensor.row(run.batch, run.token, heads.begin);
-      if (tensor.token_stride == token_bytes) {
-        add(first, run.count * token_bytes);
+      const std::byte* first = tensor.row(run.batch, run.token >> token_shift, heads.begin);
+      const int64_t count = ((run.token + run.count - 1) >> token_shift) - (run.token >> token_shift) + 1;
+      if (unbroken) {
+        add(first, (count - 1) * tensor.token_stride + token_bytes);
       } else {
-        for (int64_t n = 0; n < run.count; ++n) add(first + n * tensor.token_stride, token_bytes);
+        for (int64_t n = 0; n < count; ++n) add(first + n * tensor.token_stride, token_bytes);
       }
     }
   }
 
- private:
   void add(const std::byte* first, int64_t bytes) {
     const auto address = reinterpret_cast<std::uintptr_t>(first);
     stretches_[count_++] = {address, address + bytes};
@@ -88,7 +94,7 @@ class PrefetchList {
 
   int count_ = 0;
   int64_t bytes_ = 0;
-  Stretch stretches_[2 * kMaxBlockKv + 1];
+  Stretch stretches_[4 * kMaxBlockKv + 1];
 };
 
 }  // namespace fourstroke::cpu

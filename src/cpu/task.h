@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/operands.h"
+#include "cpu/projection.h"
 #include "plan/cpu/plan.h"
 
 namespace fourstroke::cpu {
@@ -31,6 +32,9 @@ struct Task {
     return {index / problem.group, kv_head * problem.group + index % problem.group};
   }
 
+  /// Where the row lies in q and out.
+  [[nodiscard]] Slot slot(Row row) const { return {item.sequence, sequence.q_begin + row.query}; }
+
   /// One row's unnormalized output over one part of its keys. Its softmax state closes the row.
   [[nodiscard]] float* partial(int64_t part, int64_t kv_head, int64_t row) const {
     const int64_t head = part * item.kv_heads.size() + kv_head - item.kv_heads.begin;
@@ -43,7 +47,7 @@ struct Task {
 struct Merge {
   std::span<const Heads> outs;
   std::span<const Table> lses;
-  MutableHeads out;
+  Output out;
   MutableTable lse;
 };
 
@@ -51,9 +55,14 @@ struct Kernels {
   int lanes;
   void (*few_rows)(const Task&);
   void (*many_rows)(const Task&);
+  void (*integer_rows)(const Task&);
   void (*merge_parts)(const Task&);
   /// Tokens are numbered through the whole batch.
   void (*merge_tokens)(const Merge&, Range tokens);
+  void (*decode_row)(const Input&, Slot, int64_t head, float* to);
+  void (*encode_row)(const float* from, const Output&, Slot, int64_t head, std::optional<ScaleRule> own_scales);
+  void (*cover_row)(const float* row, int64_t width, float* low, float* high);
+  void (*project)(const Projection&, float* scratch);
   /// The ceilings that benchmarks compare with. Each returns a value that depends on all of its work.
   float (*spin_fma)(int64_t flops);
   float (*read_memory)(std::span<const std::byte> memory);

@@ -45,15 +45,11 @@ double bias(const Problem& problem, const Row& row, int64_t key) {
   return added - problem.alibi_slopes.number(row.batch, row.head) * static_cast<double>(std::abs(position - key));
 }
 
-double element(const Heads& tensor, Slot slot, int64_t head, int64_t d) {
-  return read_float(tensor.row(slot.batch, slot.token, head) + d * tensor.dim_stride, tensor.dtype);
-}
-
 std::vector<Score> visible_scores(const Problem& problem, const Operands& operands, const Row& row) {
   const Sequence& sequence = problem.sequences[row.batch];
   const Slot query{row.batch, sequence.q_begin + row.query};
   std::vector<double> q(problem.head_dim);
-  for (int64_t d = 0; d < problem.head_dim; ++d) q[d] = element(operands.q, query, row.head, d);
+  for (int64_t d = 0; d < problem.head_dim; ++d) q[d] = read_value(operands.q, query, row.head, d);
   std::set<int64_t> chosen;
   for (int64_t n = 0; n < problem.indices_per_query; ++n)
     chosen.insert(problem.indices.index(row.batch, query.token, n));
@@ -65,7 +61,7 @@ std::vector<Score> visible_scores(const Problem& problem, const Operands& operan
     const Slot slot = problem.slot(row.batch, key);
     double score = 0;
     for (int64_t d = 0; d < problem.head_dim; ++d)
-      score += q[d] * element(operands.k, slot, row.head / problem.group, d);
+      score += q[d] * read_value(operands.k, slot, row.head / problem.group, d);
     score *= problem.scale;
     if (problem.softcap != 0) score = problem.softcap * std::tanh(score / problem.softcap);
     if (score + added != kHidden) scores.push_back({slot, score + added});
@@ -85,7 +81,7 @@ void attend_row(const Problem& problem, const Operands& operands, const Row& row
     const double weight = std::exp(score.value - max);
     sum += weight;
     for (int64_t d = 0; d < problem.v_head_dim; ++d) {
-      out[d] += weight * element(operands.v, score.slot, row.head / problem.group, d);
+      out[d] += weight * read_value(operands.v, score.slot, row.head / problem.group, d);
     }
   }
 
@@ -127,7 +123,10 @@ void attend(const Problem& problem, const Operands& operands) {
 Backend backend() {
   return {.info = {"reference", "run on hardware", ""},
           .target = "reference",
-          .refusal = [](const Problem&) { return std::string(); },
+          .refusal =
+              [](const Problem& problem) {
+                return problem.out_format ? "backend 'reference' has no out_format; quantize its result" : "";
+              },
           .plan = [](const Problem&, const Overrides&, int) { return std::make_unique<ReferencePlan>(); }};
 }
 

@@ -1,66 +1,171 @@
-// Presents K or V to the few-row kernel as lists of rows that a codec can read.
+// Presents K or V to the few-row kernel: lists of rows that a codec can read, and the scales that go with them.
 #pragma once
 
+#include "cpu/kernels/decode.h"
 #include "cpu/kernels/group_products.h"
+#include "cpu/kernels/softmax.h"
 #include "cpu/key_walk.h"
 
 FOURSTROKE_ISA_BEGIN
 
-/// Rows are read in place if they are dense and made of whole chunks. Others are first copied, in their own type and
-/// padded with zeros, so that strides never change a result's bits.
+/// Rows are read in place if they are dense and made of whole units. Others are first copied as they are, padded with
+/// zeros, so that strides never change a result's bits. Scales are applied where they cost least: one for a row to
+/// its score or weight, one for a column of V to the block's sums. What fits neither is decoded to float32 first.
 class CacheReader {
  public:
-  CacheReader(const Heads& tensor, std::byte* staging)
+  CacheReader(const Input& tensor, Role role, std::byte* staging)
       : tensor_(tensor),
-        products_(group_products(tensor.dtype)),
-        chunks_(ceil_div(tensor.width, kChunk)),
-        staging_(tensor.rows_are_dense() && tensor.width % kChunk == 0 ? nullptr : staging) {}
+        always_decoded_(tensor.encoding.asymmetric || (tensor.encoding.column_scales && role == Role::k)),
+        products_(always_decoded_ ? float_products() : products_for(tensor)),
+        units_(ceil_div(tensor.width, products_.unit_values)),
+        in_place_(tensor.rows_are_dense() && tensor.encoding.bytes(tensor.width) == units_ * products_.unit_bytes),
+        staging_(staging) {}
 
-  [[nodiscard]] const GroupProducts& products() const { return products_; }
-  [[nodiscard]] int64_t chunks() const { return chunks_; }
+  [[nodiscard]] bool even_odd() const { return products_.even_odd; }
+  [[nodiscard]] int64_t padded_width() const { return units_ * products_.unit_values; }
 
   void locate(const KeyBlock& block) {
-    count_ = block.count;
-    staged_head_ = -1;
+    block_ = &block;
+    head_ = -1;
     block.locate(tensor_, 0, rows_);
     repeat_last(rows_);
+    if (tensor_.scales.data == nullptr || always_decoded_) return;
+    block.for_each_slot([&](int key, Slot slot) { scale_rows_[key] = tensor_.scales_of(slot, 0); });
+    repeat_last(scale_rows_);
   }
 
-  RowList rows_of(int64_t head) {
-    if (staging_ == nullptr) return {rows_, head * tensor_.head_stride, count_, chunks_};
-    if (std::exchange(staged_head_, head) != head) stage(head);
-    return {staged_rows_, 0, count_, chunks_};
+  void score(int64_t head, int64_t rows, const float* queries, float* scores, PrefetchCursor& ahead) {
+    select(head);
+    current_->score[rows / 2](list_, queries, scores, ahead);
+    apply_row_factors(rows, scores);
+  }
+
+  void weigh(int64_t head, int64_t rows, GroupWeights group, float* accumulators, PrefetchCursor& ahead) {
+    select(head);
+    apply_row_factors(rows, group.weights);
+    current_->weigh[rows / 2](list_, group, accumulators, ahead);
   }
 
  private:
-  void stage(int64_t head) {
-    const int64_t size = size_of(tensor_.dtype);
-    const int64_t padded = chunks_ * kChunk * size;
-    std::fill_n(staging_, count_ * padded, std::byte{0});
-    for (int64_t key = 0; key < count_; ++key) {
-      const std::byte* from = rows_[key] + head * tensor_.head_stride;
-      std::byte* to = staging_ + key * padded;
-      staged_rows_[key] = to;
-      if (tensor_.rows_are_dense()) {
-        std::copy_n(from, tensor_.width * size, to);
-      } else {
-        for (int64_t d = 0; d < tensor_.width; ++d) std::copy_n(from + d * tensor_.dim_stride, size, to + d * size);
+  static const GroupProducts& float_products() { return group_products(DType::float32); }
+
+  static const GroupProducts& products_for(const Input& tensor) {
+    if (tensor.encoding.format == Format::q8_0) return kGroupProducts<Q8Codec>;
+    if (tensor.encoding.format == Format::q4_0) return kGroupProducts<Q4Codec>;
+    if (tensor.column_shift != 0) return kGroupProducts<MxCodec>;
+    if (tensor.dtype == DType::float8_e4m3) return kGroupProducts<E4m3Codec>;
+    return tensor.dtype == DType::int8 ? kGroupProducts<Int8Codec> : group_products(tensor.dtype);
+  }
+
+  void select(int64_t head) {
+    if (std::exchange(head_, head) == head) return;
+    current_ = &products_;
+    list_ = {rows_, head * tensor_.head_stride, block_->count, units_};
+    has_row_factors_ = false;
+    if (always_decoded_ || (tensor_.encoding.column_scales && !gather_column_scales())) return decode_rows();
+    if (!in_place_) copy_rows();
+    if (tensor_.scales.data != nullptr) gather_row_factors();
+  }
+
+  /// False unless the block's keys share them, and they are finite: a NaN must not reach rows that see none of them.
+  bool gather_column_scales() {
+    const Heads& scales = tensor_.scales;
+    if (std::count(scale_rows_, scale_rows_ + block_->count, scale_rows_[0]) != block_->count) return false;
+    widen_numbers(scale_rows_[0] + head_ * scales.head_stride, scales.dtype, scales.dim_stride, tensor_.width,
+                  columns_);
+    std::fill(columns_ + tensor_.width, columns_ + padded_width(), 0.0F);
+    if (!all_finite(columns_, padded_width())) return false;
+    list_.column_scales = columns_;
+    return true;
+  }
+
+  void gather_row_factors() {
+    const Heads& scales = tensor_.scales;
+    const int64_t offset = head_ * scales.head_stride;
+    const int count = block_->count;
+    const float unit = products_.unit;
+    has_row_factors_ = true;
+    if (tensor_.column_shift != 0 || tensor_.encoding.column_scales) {
+      list_.block_scales = {scale_rows_, offset, scales.dim_stride};
+      std::fill_n(factors_, count, unit);
+    } else if (scales.dtype == DType::float32) {
+      for (int key = 0; key < count; ++key) factors_[key] = unit * read<float>(scale_rows_[key] + offset);
+    } else {
+      for (int key = 0; key < count; ++key) {
+        factors_[key] = unit * static_cast<float>(read_float(scale_rows_[key] + offset, scales.dtype));
       }
     }
+  }
+
+  template <int Rows>
+  void multiply_by_factors(float* __restrict numbers) const {
+    for (int64_t key = 0, count = block_->count; key < count; ++key) {
+      for (int row = 0; row < Rows; ++row) numbers[key * Rows + row] *= factors_[key];
+    }
+  }
+
+  void apply_row_factors(int64_t rows, float* numbers) const {
+    if (!has_row_factors_) return;
+    rows == 4   ? multiply_by_factors<4>(numbers)
+    : rows == 2 ? multiply_by_factors<2>(numbers)
+                : multiply_by_factors<1>(numbers);
+  }
+
+  void copy_rows() {
+    const int64_t size = size_of(tensor_.dtype);
+    const int64_t elements = tensor_.encoding.elements(tensor_.width);
+    const int64_t padded = units_ * products_.unit_bytes;
+    std::fill_n(staging_, block_->count * padded, std::byte{0});
+    for (int64_t key = 0; key < block_->count; ++key) {
+      const std::byte* from = rows_[key] + list_.offset;
+      std::byte* to = staging_ + key * padded;
+      if (tensor_.rows_are_dense()) {
+        std::copy_n(from, elements * size, to);
+      } else {
+        for (int64_t n = 0; n < elements; ++n) std::copy_n(from + n * tensor_.dim_stride, size, to + n * size);
+      }
+    }
+    use_staging(padded);
+  }
+
+  void decode_rows() {
+    const int64_t pitch = row_pitch(tensor_.width);
+    block_->for_each_slot([&](int key, Slot slot) {
+      float* to = reinterpret_cast<float*>(staging_) + key * pitch;
+      decode_row(tensor_, slot, head_, to);
+      std::fill(to + tensor_.width, to + padded_width(), 0.0F);
+    });
+    current_ = &float_products();
+    use_staging(4 * pitch);
+  }
+
+  void use_staging(int64_t pitch) {
+    for (int64_t key = 0; key < block_->count; ++key) staged_rows_[key] = staging_ + key * pitch;
     repeat_last(staged_rows_);
+    list_.rows = staged_rows_;
+    list_.offset = 0;
   }
 
   void repeat_last(const std::byte** rows) const {
-    std::fill(rows + count_, rows + round_up(count_, kSums), rows[count_ - 1]);
+    std::fill(rows + block_->count, rows + round_up(block_->count, kSums), rows[block_->count - 1]);
   }
 
-  const Heads& tensor_;
+  const Input& tensor_;
+  bool always_decoded_;
   const GroupProducts& products_;
-  int64_t chunks_;
+  int64_t units_;
+  bool in_place_;
   std::byte* staging_;
-  int64_t count_ = 0, staged_head_ = -1;
-  const std::byte* rows_[kMaxBlockKv];
-  const std::byte* staged_rows_[kMaxBlockKv];
+
+  const KeyBlock* block_ = nullptr;
+  const std::byte *rows_[kMaxBlockKv], *scale_rows_[kMaxBlockKv], *staged_rows_[kMaxBlockKv];
+
+  // Of the head last selected.
+  int64_t head_ = -1;
+  const GroupProducts* current_ = nullptr;
+  RowList list_{};
+  bool has_row_factors_ = false;
+  float factors_[kMaxBlockKv], columns_[kMaxWidth];
 };
 
 FOURSTROKE_ISA_END

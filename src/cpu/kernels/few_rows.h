@@ -14,8 +14,8 @@ class FewRows {
  public:
   explicit FewRows(const Task& task)
       : task_(task),
-        keys_(task.operands.k, task.buffer<std::byte>(&ScratchLayout::keys)),
-        values_(task.operands.v, task.buffer<std::byte>(&ScratchLayout::values)),
+        keys_(task.operands.k, Role::k, task.buffer<std::byte>(&ScratchLayout::keys)),
+        values_(task.operands.v, Role::v, task.buffer<std::byte>(&ScratchLayout::values)),
         groups_per_head_(ceil_div(task.item.rows.size(), kGroupRows)) {}
 
   void run() {
@@ -48,15 +48,15 @@ class FewRows {
         group.first_row = row;
         group.rows = std::min<int64_t>(kGroupRows, item.rows.end - row);
         group.width = group.rows == 3 ? 4 : group.rows;
-        group.queries = task_.buffer(&ScratchLayout::queries) + place * keys_.chunks() * kChunk;
-        group.accumulators = task_.buffer(&ScratchLayout::accumulators) + place * values_.chunks() * kChunk;
+        group.queries = task_.buffer(&ScratchLayout::queries) + place * keys_.padded_width();
+        group.accumulators = task_.buffer(&ScratchLayout::accumulators) + place * values_.padded_width();
         group.scores = task_.buffer(&ScratchLayout::scores) + place * task_.plan.few_rows_block_kv;
         group.weights = task_.buffer(&ScratchLayout::weights) + place * task_.plan.few_rows_block_kv;
         place += group.width;
       }
     }
     groups_ = {storage_, next};
-    accumulator_floats_ = place * values_.chunks() * kChunk;
+    accumulator_floats_ = place * values_.padded_width();
   }
 
   void sweep_keys(bool careful) {
@@ -83,7 +83,7 @@ class FewRows {
     const Tile tile = survey(task_, task_.item.kv_heads, task_.item.rows, block);
     for (Group& group : groups_) {
       // C1: S = Q K^T
-      keys_.products().score[group.width / 2](keys_.rows_of(group.kv_head), group.queries, group.scores, ahead);
+      keys_.score(group.kv_head, group.width, group.queries, group.scores, ahead);
       // V1: P = exp(S - max)
       softmax(group, block, !tile.edge.empty() || tile.live.size() < block.count);
     }
@@ -98,7 +98,7 @@ class FewRows {
     for (const Group& group : groups_) {
       // C2 and V2: O = O * rescale + P V
       const GroupWeights weights{group.weights, careful ? group.scores : nullptr, &group.rescale};
-      values_.products().weigh[group.width / 2](values_.rows_of(group.kv_head), weights, group.accumulators, ahead);
+      values_.weigh(group.kv_head, group.width, weights, group.accumulators, ahead);
     }
     ahead.finish();
   }
@@ -111,10 +111,16 @@ class FewRows {
     // The copies of the last key that pad a block are hidden keys like any other.
     std::fill(group.scores + count, group.scores + padded, -kInfinity);
     met_edge_ |= edge || count < padded;
-    const RunningSoftmax state{&group.row_max, &group.row_sum, &group.rescale};
-    if (group.width == 4) online_softmax<1, 4>(group.scores, padded, group.weights, state);
-    if (group.width == 2) online_softmax<1, 2>(group.scores, padded, group.weights, state);
-    if (group.width == 1) online_softmax<1, 1>(group.scores, padded, group.weights, state);
+    if (group.width == 4) exponentiate<4>(group, padded);
+    if (group.width == 2) exponentiate<2>(group, padded);
+    if (group.width == 1) exponentiate<1>(group, padded);
+  }
+
+  template <int Rows>
+  void exponentiate(Group& group, int64_t count) const {
+    online_softmax<1, Rows>(group.scores, count, group.weights, {&group.row_max, &group.row_sum, &group.rescale});
+    // The planner has made a block one of P's groups of keys.
+    if (task_.plan.arithmetic == Arithmetic::mxfp8) round_to_mxfp8<1, Rows>(group.weights, count);
   }
 
   void apply_bias(const Group& group, std::span<const int32_t> keys) const {
@@ -129,16 +135,16 @@ class FewRows {
   }
 
   void pack_queries(const Group& group) const {
-    const Heads& q = task_.operands.q;
+    const Input& q = task_.operands.q;
     const auto scale = static_cast<float>(task_.problem.scale);
     float* plain = task_.buffer(&ScratchLayout::rows);
-    std::fill(plain + q.width, plain + keys_.chunks() * kChunk, 0.0F);
     for (int64_t n = 0; n < group.width; ++n) {
       const Row row = task_.row(group.kv_head, group.row(n));
-      widen_row(q, q.row(task_.item.sequence, task_.sequence.q_begin + row.query, row.head), plain);
-      for (int64_t index = 0; index < keys_.chunks(); ++index) {
+      decode_row(q, task_.slot(row), row.head, plain);
+      std::fill(plain + q.width, plain + keys_.padded_width(), 0.0F);
+      for (int64_t index = 0; index < keys_.padded_width() / kChunk; ++index) {
         Chunk chunk{load(plain + index * kChunk) * scale, load(plain + index * kChunk + kLanes) * scale};
-        if (keys_.products().even_odd) chunk = to_even_odd(chunk);
+        if (keys_.even_odd()) chunk = to_even_odd(chunk);
         for (int half = 0; half < 2; ++half) {
           store(group.queries + ((2 * index + half) * group.width + n) * kLanes, chunk.vectors[half]);
         }
@@ -149,10 +155,10 @@ class FewRows {
   void finish(const Group& group) const {
     float* plain = task_.buffer(&ScratchLayout::rows);
     for (int64_t n = 0; n < group.rows; ++n) {
-      for (int64_t index = 0; index < values_.chunks(); ++index) {
+      for (int64_t index = 0; index < values_.padded_width() / kChunk; ++index) {
         const float* first = group.accumulators + (2 * index * group.width + n) * kLanes;
         Chunk chunk{load(first), load(first + group.width * kLanes)};
-        if (values_.products().even_odd) chunk = from_even_odd(chunk);
+        if (values_.even_odd()) chunk = from_even_odd(chunk);
         store(plain + index * kChunk, chunk.vectors[0]);
         store(plain + index * kChunk + kLanes, chunk.vectors[1]);
       }

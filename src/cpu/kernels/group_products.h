@@ -15,27 +15,45 @@ inline constexpr int kSums = std::max(8, kLanes);
 struct RowList {
   const std::byte* const* rows;
   int64_t offset;  ///< From each of those to this head's row.
-  int64_t count, chunks;
+  int64_t count, units;
+  /// For a codec whose scales lie apart: the same, and the step from one unit's scale to the next.
+  struct {
+    const std::byte* const* rows;
+    int64_t offset, stride;
+  } block_scales{};
+  const float* column_scales = nullptr;  ///< Of V, the same for all these keys.
+
+  template <class Codec>
+  [[nodiscard]] FOURSTROKE_INLINE Vec scale(int64_t key, int64_t unit, const std::byte* address) const {
+    const auto& [scale_rows, scale_offset, stride] = block_scales;
+    return Codec::scale(address, Codec::kScalesApart ? scale_rows[key] + (scale_offset + unit * stride) : nullptr);
+  }
 };
 
 // The loops below issue four instructions a cycle, so counting and prefetching are felt. Each step therefore takes
-// eight chunks: 256 bytes of bfloat16 on AVX2.
+// about eight chunks: 256 bytes of bfloat16 on AVX2.
 
-template <class Codec, int Rows, int Chunks>
-FOURSTROKE_INLINE void score_columns(const std::byte* const (&rows)[kSums / Rows], int64_t chunk, const float* queries,
-                                     Vec (&sums)[kSums], PrefetchCursor& ahead) {
+template <class Codec, int Rows, int Units>
+FOURSTROKE_INLINE void score_columns(const RowList& keys, int64_t first, const std::byte* const (&rows)[kSums / Rows],
+                                     int64_t first_unit, const float* queries, Vec (&sums)[kSums],
+                                     PrefetchCursor& ahead) {
   constexpr int kKeys = kSums / Rows;
-  ahead.fetch<kKeys * Chunks * Codec::kBytes>();
+  ahead.fetch<kKeys * Units * Codec::kBytes>();
   FOURSTROKE_UNROLL
-  for (int vector = 0; vector < 2 * Chunks; ++vector) {
+  for (int vector = 0; vector < 2 * Units * Codec::kChunks; ++vector) {
+    const int64_t unit = first_unit + vector / (2 * Codec::kChunks);
+    Vec elements[kKeys];
+    FOURSTROKE_UNROLL
+    for (int key = 0; key < kKeys; ++key) {
+      const std::byte* address = rows[key] + unit * Codec::kBytes;
+      const Vec scale = keys.scale<Codec>(first + key, unit, address);
+      elements[key] = Codec::decode(address, vector / 2 % Codec::kChunks, scale).vectors[vector % 2];
+    }
     FOURSTROKE_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Vec query = pinned(load(queries + ((2 * chunk + vector) * Rows + row) * kLanes));
+      const Vec query = pinned(load(queries + ((2 * Codec::kChunks * first_unit + vector) * Rows + row) * kLanes));
       FOURSTROKE_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
-        const Vec elements = Codec::decode(rows[key] + (chunk + vector / 2) * Codec::kBytes).vectors[vector % 2];
-        sums[key * Rows + row] = fma(elements, query, sums[key * Rows + row]);
-      }
+      for (int key = 0; key < kKeys; ++key) sums[key * Rows + row] = fma(elements[key], query, sums[key * Rows + row]);
     }
   }
 }
@@ -44,19 +62,20 @@ FOURSTROKE_INLINE void score_columns(const std::byte* const (&rows)[kSums / Rows
 template <class Codec, int Rows>
 void score_group(const RowList& keys, const float* queries, float* scores, PrefetchCursor& cursor) {
   constexpr int kKeys = kSums / Rows;
-  constexpr int kChunks = std::max(8 / kKeys, 1);
+  constexpr int kUnits = std::max(8 / kKeys / Codec::kChunks, 1);
   PrefetchCursor ahead = cursor;
   for (int64_t first = 0; first < keys.count; first += kKeys) {
     Vec sums[kSums] = {};
     const std::byte* rows[kKeys];
     FOURSTROKE_UNROLL
     for (int key = 0; key < kKeys; ++key) rows[key] = keys.rows[first + key] + keys.offset;
-    int64_t chunk = 0;
-    for (; chunk + kChunks <= keys.chunks; chunk += kChunks) {
-      score_columns<Codec, Rows, kChunks>(rows, chunk, queries, sums, ahead);
+    int64_t unit = 0;
+    for (; unit + kUnits <= keys.units; unit += kUnits) {
+      score_columns<Codec, Rows, kUnits>(keys, first, rows, unit, queries, sums, ahead);
     }
-    for (; kChunks > 1 && chunk < keys.chunks; ++chunk)
-      score_columns<Codec, Rows, 1>(rows, chunk, queries, sums, ahead);
+    for (; kUnits > 1 && unit < keys.units; ++unit) {
+      score_columns<Codec, Rows, 1>(keys, first, rows, unit, queries, sums, ahead);
+    }
     FOURSTROKE_UNROLL
     for (int n = 0; n < kSums; n += kLanes) store(scores + first * Rows + n, lane_sums(sums + n));
   }
@@ -64,35 +83,44 @@ void score_group(const RowList& keys, const float* queries, float* scores, Prefe
 }
 
 struct GroupWeights {
-  const float* weights;
+  float* weights;
   const float* scores;  ///< Only with care: they tell which keys are hidden.
   const Vec* rescale;   ///< Lane r for row r.
 };
 
-template <class Codec, int Rows, int Chunks, bool Careful>
-FOURSTROKE_INLINE void weigh_columns(const RowList& values, int64_t chunk, const GroupWeights& group,
+/// Takes Chunks chunks, Keys keys at a step. `first_chunk` is a multiple of Chunks.
+template <class Codec, int Rows, int Chunks, int Keys, bool Careful = false>
+FOURSTROKE_INLINE void weigh_columns(const RowList& values, int64_t first_chunk, const GroupWeights& group,
                                      float* accumulators, PrefetchCursor& ahead) {
-  constexpr int kKeys = Careful ? 1 : 2 * Rows;
-  const int64_t offset = values.offset + chunk * Codec::kBytes;
+  const int64_t first_unit = first_chunk / Codec::kChunks;
+  const int within = Chunks < Codec::kChunks ? static_cast<int>(first_chunk % Codec::kChunks) : 0;
+  const int64_t offset = values.offset + first_unit * Codec::kBytes;
   Vec sums[2 * Chunks * Rows] = {};
   // Keys that are repeated to fill the last step have weight 0.
-  for (int64_t first = 0; first < values.count; first += kKeys) {
-    ahead.fetch<kKeys * Chunks * Codec::kBytes>();
+  for (int64_t first = 0; first < values.count; first += Keys) {
+    ahead.fetch<Keys * Chunks * Codec::kBytes / Codec::kChunks>();
     FOURSTROKE_UNROLL
-    for (int step = 0; step < kKeys; ++step) {
-      const int64_t key = first + step;
-      const std::byte* row = values.rows[key] + offset;
+    for (int step = 0; step < Keys * Chunks; ++step) {
+      const int64_t key = first + step / Chunks;
+      const int chunk = step % Chunks;
+      const std::byte* address = values.rows[key] + offset + chunk / Codec::kChunks * Codec::kBytes;
+      const Vec scale = values.scale<Codec>(key, first_unit + chunk / Codec::kChunks, address);
+      const Chunk elements = Codec::decode(address, within + chunk % Codec::kChunks, scale);
       FOURSTROKE_UNROLL
-      for (int n = 0; n < 2 * Chunks * Rows; ++n) {
-        if (Careful && group.scores[key * Rows + n % Rows] == -kInfinity) continue;
-        const Vec value = Codec::decode(row + n / Rows / 2 * Codec::kBytes).vectors[n / Rows % 2];
-        sums[n] = fma(value, splat(group.weights[key * Rows + n % Rows]), sums[n]);
+      for (int n = 0; n < 2 * Rows; ++n) {
+        if (Careful && group.scores[key * Rows + n / 2] == -kInfinity) continue;
+        Vec& sum = sums[(2 * chunk + n % 2) * Rows + n / 2];
+        sum = fma(elements.vectors[n % 2], splat(group.weights[key * Rows + n / 2]), sum);
       }
     }
   }
+  if (const float* scales = values.column_scales; Codec::kBytes == kChunk && scales != nullptr) {
+    FOURSTROKE_UNROLL
+    for (int n = 0; n < 2 * Chunks * Rows; ++n) sums[n] *= load(scales + (2 * first_chunk + n / Rows) * kLanes);
+  }
   FOURSTROKE_UNROLL
   for (int n = 0; n < 2 * Chunks * Rows; ++n) {
-    rescale_and_add(accumulators + (2 * chunk * Rows + n) * kLanes, splat((*group.rescale)[n % Rows]), sums[n]);
+    rescale_and_add(accumulators + (2 * first_chunk * Rows + n) * kLanes, splat((*group.rescale)[n % Rows]), sums[n]);
   }
 }
 
@@ -100,29 +128,34 @@ FOURSTROKE_INLINE void weigh_columns(const RowList& values, int64_t chunk, const
 template <class Codec, int Rows>
 void weigh_group(const RowList& values, const GroupWeights& group, float* accumulators, PrefetchCursor& cursor) {
   constexpr int kChunks = 4 / Rows;
+  const int64_t chunks = values.units * Codec::kChunks;
   PrefetchCursor ahead = cursor;
   int64_t chunk = 0;
-  for (; group.scores != nullptr && chunk < values.chunks; ++chunk) {
-    weigh_columns<Codec, Rows, 1, true>(values, chunk, group, accumulators, ahead);
+  for (; group.scores != nullptr && chunk < chunks; ++chunk) {
+    weigh_columns<Codec, Rows, 1, 1, true>(values, chunk, group, accumulators, ahead);
   }
-  for (; chunk + kChunks <= values.chunks; chunk += kChunks) {
-    weigh_columns<Codec, Rows, kChunks, false>(values, chunk, group, accumulators, ahead);
+  for (; chunk + kChunks <= chunks; chunk += kChunks) {
+    weigh_columns<Codec, Rows, kChunks, 2 * Rows>(values, chunk, group, accumulators, ahead);
   }
-  for (; kChunks > 1 && chunk < values.chunks; ++chunk) {
-    weigh_columns<Codec, Rows, 1, false>(values, chunk, group, accumulators, ahead);
-  }
+  for (; kChunks > 1 && chunk < chunks; ++chunk)
+    weigh_columns<Codec, Rows, 1, 2>(values, chunk, group, accumulators, ahead);
   cursor = ahead;
 }
 
-/// Both products for one format, indexed by log2 of the group's rows.
+/// A codec's facts and both of its products, indexed by log2 of the group's rows.
 struct GroupProducts {
+  int64_t unit_values, unit_bytes;
   bool even_odd;
+  float unit;
   void (*score[3])(const RowList&, const float*, float*, PrefetchCursor&);
   void (*weigh[3])(const RowList&, const GroupWeights&, float*, PrefetchCursor&);
 };
 
 template <class Codec>
-inline constexpr GroupProducts kGroupProducts{Codec::kEvenOdd,
+inline constexpr GroupProducts kGroupProducts{Codec::kValues,
+                                              Codec::kBytes,
+                                              Codec::kEvenOdd,
+                                              Codec::kUnit,
                                               {score_group<Codec, 1>, score_group<Codec, 2>, score_group<Codec, 4>},
                                               {weigh_group<Codec, 1>, weigh_group<Codec, 2>, weigh_group<Codec, 4>}};
 

@@ -1,11 +1,24 @@
 // Compiled once for each instruction set.
 #include "cpu/kernels/ceilings.h"
 #include "cpu/kernels/few_rows.h"
+#include "cpu/kernels/integer_products.h"
 #include "cpu/kernels/many_rows.h"
+#include "cpu/kernels/project.h"
 
-FOURSTROKE_ISA_BEGIN
+namespace fourstroke::cpu::FOURSTROKE_ISA {
 
 extern const Kernels kKernels;
-const Kernels kKernels{kLanes, few_rows, many_rows, merge_parts, merge_tokens, spin_fma, read_memory};
+const Kernels kKernels{kLanes,
+                       few_rows,
+                       many_rows<FloatProducts>,
+                       many_rows<IntegerProducts>,
+                       merge_parts,
+                       merge_tokens,
+                       decode_row,
+                       encode_row,
+                       cover_row,
+                       project,
+                       spin_fma,
+                       read_memory};
 
-FOURSTROKE_ISA_END
+}  // namespace fourstroke::cpu::FOURSTROKE_ISA

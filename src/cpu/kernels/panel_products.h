@@ -18,18 +18,18 @@ struct PacedPrefetch {
 
 /// sums[n] = the sum over k of matrix[n * across + k * along] * panel[k]. Each step loads two vectors and broadcasts
 /// Rows elements to feed 2 * Rows FMAs.
-template <int Rows>
-FOURSTROKE_INLINE void multiply_tile(const float* matrix, int64_t across, int64_t along, const float* panel,
-                                     int64_t depth, Vec (&sums)[Rows][2]) {
+template <auto MultiplyAdd, class Element, class Vector, int Rows>
+FOURSTROKE_INLINE void multiply_tile(const Element* matrix, int64_t across, int64_t along, const float* panel,
+                                     int64_t depth, Vector (&sums)[Rows][2]) {
   FOURSTROKE_PRAGMA(GCC unroll 4)
   for (int64_t k = 0; k < depth; ++k, matrix += along, panel += kPanelRows) {
-    const Vec low = load(panel);
-    const Vec high = load(panel + kLanes);
+    const auto low = load<Vector>(panel);
+    const auto high = load<Vector>(panel + kLanes);
     FOURSTROKE_UNROLL
     for (int n = 0; n < Rows; ++n) {
-      const Vec element = splat(matrix[n * across]);
-      sums[n][0] = fma(element, low, sums[n][0]);
-      sums[n][1] = fma(element, high, sums[n][1]);
+      const Vector element = read<Element>(matrix + n * across) - Vector{};
+      sums[n][0] = MultiplyAdd(element, low, sums[n][0]);
+      sums[n][1] = MultiplyAdd(element, high, sums[n][1]);
     }
   }
 }
@@ -56,6 +56,29 @@ struct Matrix {
   [[nodiscard]] Matrix from_row(int64_t row) const { return {data + row * pitch, pitch, width}; }
 };
 
+/// Only moves bits, so it serves for words of codes too.
+inline void rows_to_panel(Matrix rows, float* panel) {
+  for (int64_t d = 0; d < rows.width; d += kLanes) {
+    for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+      Vec columns[kLanes];
+      load_transposed(rows.from_row(lane).data + d, rows.pitch, columns);
+      FOURSTROKE_UNROLL
+      for (int n = 0; n < kLanes; ++n) store(panel + (d + n) * kPanelRows + lane, columns[n]);
+    }
+  }
+}
+
+inline void panel_to_rows(const float* panel, int64_t width, float* rows, int64_t pitch) {
+  for (int64_t d = 0; d < width; d += kLanes) {
+    for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+      Vec pieces[kLanes];
+      load_transposed(panel + d * kPanelRows + lane, kPanelRows, pieces);
+      FOURSTROKE_UNROLL
+      for (int n = 0; n < kLanes; ++n) store(rows + (lane + n) * pitch + d, pieces[n]);
+    }
+  }
+}
+
 struct ScoreProduct {
   Matrix keys;
   const float* queries;
@@ -64,7 +87,7 @@ struct ScoreProduct {
   template <int Keys>
   FOURSTROKE_INLINE void tile(int64_t first) const {
     Vec sums[Keys][2] = {};
-    multiply_tile(keys.from_row(first).data, keys.pitch, 1, queries, keys.width, sums);
+    multiply_tile<fma>(keys.from_row(first).data, keys.pitch, 1, queries, keys.width, sums);
     FOURSTROKE_UNROLL
     for (int n = 0; n < 2 * Keys; ++n) store(scores + (2 * first + n) * kLanes, sums[n / 2][n % 2]);
   }
@@ -92,7 +115,7 @@ struct ValueProduct {
   template <int Columns>
   FOURSTROKE_INLINE void tile(int64_t first) const {
     Vec sums[Columns][2] = {};
-    multiply_tile(values.data + first, 1, values.pitch, weights, count, sums);
+    multiply_tile<fma>(values.data + first, 1, values.pitch, weights, count, sums);
     FOURSTROKE_UNROLL
     for (int n = 0; n < 2 * Columns; ++n) {
       rescale_and_add(accumulators + (2 * first + n) * kLanes, rescale[n % 2], sums[n / 2][n % 2]);

@@ -2,22 +2,29 @@
 #pragma once
 
 #include "core/softmax_state.h"
-#include "cpu/kernels/rows.h"
+#include "cpu/kernels/encode.h"
 #include "cpu/task.h"
 
 FOURSTROKE_ISA_BEGIN
 
+inline void write_row(const float* values, float factor, const Output& out, Slot slot, int64_t head) {
+  if (!out.encoding.format) return narrow_row(values, factor, out, out.row(slot, head));
+  float scaled[kMaxWidth];
+  for (int64_t d = 0; d < out.width; ++d) scaled[d] = values[d] * factor + 0.0F;
+  encode_row(scaled, out, slot, head, ScaleRule::ceil);
+}
+
 /// The last V2: the sink joins the denominator, and the row's only division happens.
 inline void write_result(const Task& task, Row row, const float* accumulator, SoftmaxState state) {
   const Operands& operands = task.operands;
-  const int64_t token = task.sequence.q_begin + row.query;
+  const Slot slot = task.slot(row);
   SoftmaxState whole = state;
   if (const Table& sinks = task.problem.sinks) {
     whole = join(state, SoftmaxState::from_logit(static_cast<float>(sinks.number(row.head))));
   }
   const float factor = state.empty() ? 0 : state.rescale_to(whole) / whole.sum;
-  narrow_row(accumulator, factor, operands.out, operands.out.row(task.item.sequence, token, row.head));
-  if (operands.lse) write(operands.lse.at(task.item.sequence, row.head, token), whole.lse());
+  write_row(accumulator, factor, operands.out, slot, row.head);
+  if (operands.lse) write(operands.lse.at(slot.batch, row.head, slot.token), whole.lse());
 }
 
 inline float* state_of_partial(const Task& task, float* partial) {
@@ -93,7 +100,7 @@ inline void merge_tokens(const Merge& merge, Range tokens) {
     for (int64_t head = 0; head < merge.out.heads; ++head) {
       FinishedParts parts{merge, index / merge.out.tokens, index % merge.out.tokens, head, widened};
       const SoftmaxState state = merge_row(parts, merge.out.width, merged);
-      narrow_row(merged, state.empty() ? 0 : 1 / state.sum, merge.out, merge.out.row(parts.batch, parts.token, head));
+      write_row(merged, state.empty() ? 0 : 1 / state.sum, merge.out, {parts.batch, parts.token}, head);
       if (merge.lse) write(merge.lse.at(parts.batch, head, parts.token), state.lse());
     }
   }

@@ -118,6 +118,24 @@ FOURSTROKE_INLINE void online_softmax(const float* scores, int64_t count, float*
   for (int n = 0; n < Width; ++n) state.row_sum[n] = fma(state.row_sum[n], state.rescale[n], sums[n]);
 }
 
+/// Rounds the weights of one group of up to 32 keys as MXFP8 would store them: E4M3 under each row's own scale, by
+/// the rule that never clips. They stay floats, whose products with decoded values are exact.
+template <int Width, int Period = kLanes>
+void round_to_mxfp8(float* weights, int64_t count) {
+  for (int64_t first = 0; first < int64_t{Width} * kLanes; first += kLanes) {
+    Vec largest{};
+    for (int64_t at = first; at < count; at += int64_t{Width} * kLanes) largest = max(largest, load(weights + at));
+    // See mx_scale(). Below 2^-6 times the scale, codes are evenly spaced.
+    const Vec least_normal = Vec((Bits(periodic_max<Period>(largest)) + 0x1FFFFF) & 0x7F800000) * 0x1p-14F;
+    for (int64_t at = first; at < count; at += int64_t{Width} * kLanes) {
+      const Vec weight = load(weights + at);
+      // Adding 2^20 times its leading bit leaves a float three bits after that one.
+      const Vec shifter = max(least_normal, Vec(Bits(weight) & 0x7F800000)) * 0x1p20F;
+      store(weights + at, weight + shifter - shifter);
+    }
+  }
+}
+
 /// A hidden key has weight 0, but 0 times a NaN in its value is NaN. Testing every value would slow every call, so
 /// kernels look at their finished accumulators, and only if they must, go over the keys again with care.
 inline bool all_finite(const float* values, int64_t count) {

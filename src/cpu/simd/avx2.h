@@ -15,6 +15,7 @@ inline constexpr int kTileRows = 6;
 
 using Vec = float __attribute__((vector_size(32)));
 using Ints = std::int32_t __attribute__((vector_size(32)));
+using Shorts = std::uint16_t __attribute__((vector_size(32)));
 
 FOURSTROKE_INLINE __m128i load_half(const std::byte* from) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
@@ -35,6 +36,31 @@ FOURSTROKE_INLINE void store_uint16(std::byte* to, Ints value) {
 FOURSTROKE_INLINE Vec load_float16(const std::byte* from) { return _mm256_cvtph_ps(load_half(from)); }
 FOURSTROKE_INLINE void store_float16(std::byte* to, Vec value) {
   store_half(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FOURSTROKE_INLINE Ints load_int8(const std::byte* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+FOURSTROKE_INLINE Shorts load_int8_as_shorts(const std::byte* from) {
+  return Shorts(_mm256_cvtepi8_epi16(load_half(from)));
+}
+
+FOURSTROKE_INLINE Vec low_float16(Shorts halves) { return _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves))); }
+FOURSTROKE_INLINE Vec high_float16(Shorts halves) {
+  return _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1));
+}
+
+/// The byte product saturates on full-range codes, so C1 widens them.
+using ScoreCode = std::int16_t;
+inline constexpr int kQueryBias = 0;
+/// Products need a register of their own before they are added.
+inline constexpr int kCodeTileRows = 5;
+
+FOURSTROKE_INLINE Ints dot_codes(Ints keys, Ints queries, Ints sums) {
+  return sums + Ints(_mm256_madd_epi16(__m256i(keys), __m256i(queries)));
+}
+FOURSTROKE_INLINE Ints dot_weights(Ints values, Ints weights, Ints sums) {
+  return sums + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(weights), __m256i(values)), _mm256_set1_epi16(1)));
 }
 
 FOURSTROKE_ISA_END

@@ -33,6 +33,7 @@ FOURSTROKE_INLINE Vec pinned(Vec value) {
 }
 
 FOURSTROKE_INLINE Vec splat(float value) { return value - Vec{}; }
+FOURSTROKE_INLINE Vec to_float(Ints values) { return __builtin_convertvector(values, Vec); }
 FOURSTROKE_INLINE Vec abs(Vec value) { return Vec(Bits(value) & 0x7FFFFFFFU); }
 
 FOURSTROKE_INLINE Vec load_bfloat16(const std::byte* from) { return Vec(Bits(load_uint16(from)) << 16); }

@@ -45,6 +45,16 @@ Forced read_overrides(const Overrides& overrides) {
   return forced;
 }
 
+Arithmetic choose_arithmetic(const Problem& problem) {
+  if (problem.all_in(Format::mxfp8)) return Arithmetic::mxfp8;
+  // Integer sums need one factor for a whole row, and no offset.
+  const auto integral = [](const Encoding& encoding) { return !encoding.asymmetric && !encoding.column_scales; };
+  return problem.all_in(Format::int8) && integral(problem.q_encoding) && integral(problem.k_encoding) &&
+                 integral(problem.v_encoding)
+             ? Arithmetic::int8
+             : Arithmetic::float32;
+}
+
 /// How one sequence is cut.
 struct Cut {
   Kernel kernel = Kernel::many_rows;
@@ -60,9 +70,14 @@ class Planner {
   Planner(const Problem& problem, const Chip& chip, const Overrides& overrides)
       : problem_(problem), chip_(chip), forced_(read_overrides(overrides)) {
     plan_.chip = chip;
-    const int64_t token_bytes = problem.kv_heads * problem.head_dim * size_of(problem.dtype);
+    const int64_t token_bytes = problem.kv_heads * problem.k_encoding.bytes(problem.head_dim);
     plan_.few_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(token_bytes > kNarrowToken ? 16 : 32));
     plan_.many_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(widths() > kWideRow ? 64 : kMaxBlockKv));
+    plan_.arithmetic = choose_arithmetic(problem);
+    if (plan_.arithmetic != Arithmetic::mxfp8) return;
+    if (forced_.block_kv)
+      check_between("block_kv, with q, k and v in mxfp8,", *forced_.block_kv, kScaleBlock, kScaleBlock);
+    plan_.few_rows_block_kv = kScaleBlock;
   }
 
   Plan finish() && {
@@ -90,7 +105,8 @@ class Planner {
  private:
   [[nodiscard]] int64_t widths() const { return problem_.head_dim + problem_.v_head_dim; }
   [[nodiscard]] int64_t key_bytes() const {
-    return (problem_.v_is_view_of_k ? problem_.head_dim : widths()) * size_of(problem_.dtype);
+    return problem_.k_encoding.bytes(problem_.head_dim) +
+           (problem_.v_is_view_of_k ? 0 : problem_.v_encoding.bytes(problem_.v_head_dim));
   }
   [[nodiscard]] double flops(double rows, double keys) const { return 2 * rows * keys * static_cast<double>(widths()); }
 
@@ -120,7 +136,7 @@ class Planner {
     if (cut.kernel == Kernel::few_rows) {
       // A key block is skipped for all of an item's heads or for none.
       const bool together = problem_.heads_interleaved && problem_.block_mask.strides[1] == 0;
-      const int64_t heads = together ? ceil_div(kHeadRunBytes, problem_.head_dim * size_of(problem_.dtype)) : 1;
+      const int64_t heads = together ? ceil_div(kHeadRunBytes, problem_.k_encoding.bytes(problem_.head_dim)) : 1;
       cut.item_heads = std::min({forced_.heads_per_task.value_or(heads), problem_.kv_heads,
                                  kMaxItemRows / round_up(cut.item_rows, kGroupRows)});
     }

@@ -22,6 +22,9 @@ struct Chip {
 
 enum class Kernel : std::uint8_t { few_rows, many_rows };
 
+/// How the products are computed. `int8` is for the many-row kernel alone: decode gains nothing from it.
+enum class Arithmetic : std::uint8_t { float32, int8, mxfp8 };
+
 inline constexpr int kMaxBlockKv = 128;
 /// With this many rows, widening a key block costs about 1% of its products.
 inline constexpr int64_t kMaxItemRows = 256;
@@ -62,6 +65,7 @@ struct ScratchLayout {
 struct Plan {
   Chip chip;
   int workers = 0;
+  Arithmetic arithmetic = Arithmetic::float32;
   int few_rows_block_kv = 0, many_rows_block_kv = 0;
   std::vector<WorkItem> items;  ///< Longest first.
   std::vector<Split> splits;

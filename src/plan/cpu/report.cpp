@@ -12,6 +12,7 @@ namespace {
 struct Summary {
   std::string kernel = "none";
   int64_t block_q = 0, block_kv = 0, heads_per_task = 0, kv_splits = 1;
+  const char* arithmetic = "float32";
   const char* regime = "";
   double estimated_us = 0;
   double imbalance = 1;  ///< The busiest worker's time over the mean.
@@ -28,6 +29,8 @@ Summary summarize(const Plan& plan) {
   summary.regime = plan.flops / plan.chip.flops() >= plan.kv_bytes / Chip::kReadBytes ? "compute" : "memory";
   if (plan.items.empty()) return summary;
   summary.kernel = kernel_names(plan);
+  if (plan.arithmetic == Arithmetic::mxfp8) summary.arithmetic = "mxfp8";
+  if (plan.arithmetic == Arithmetic::int8 && summary.kernel != "few_rows") summary.arithmetic = "int8";
   std::priority_queue<double, std::vector<double>, std::greater<>> free_at({}, std::vector<double>(plan.workers));
   double total = 0;
   double end = 0;
@@ -56,6 +59,7 @@ std::string to_json(const Problem& /*problem*/, const Plan& plan) {
       .add("target", "cpu")
       .add("isa", plan.chip.isa)
       .add("kernel", summary.kernel)
+      .add("arithmetic", summary.arithmetic)
       .add("block_q", summary.block_q)
       .add("block_kv", summary.block_kv)
       .add("heads_per_task", summary.heads_per_task)
@@ -79,6 +83,7 @@ std::string report(const Problem& problem, const Plan& plan) {
                 problem.v_shape, ", ", name_of(problem.dtype), ", layout ", name_of(problem.layout),
                 problem.causal ? ", causal" : "", "\n\n| decision | value | meaning |\n|---|---|---|\n") +
          row("kernel", summary.kernel, "vector lanes hold rows (many_rows) or the head dimension (few_rows)") +
+         row("arithmetic", summary.arithmetic, "of the products; softmax and accumulators are always float32") +
          row("block_q", summary.block_q, "rows in a task; each token has ", problem.group, " for a KV head") +
          row("block_kv", summary.block_kv, "keys in a tile") +
          row("heads_per_task", summary.heads_per_task, "KV heads that a task reads together") +

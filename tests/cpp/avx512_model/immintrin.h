@@ -10,6 +10,7 @@
 
 // NOLINTBEGIN(readability-identifier-naming): the names are Intel's.
 
+using __m128i = long long __attribute__((vector_size(16), may_alias));
 using __m256i = long long __attribute__((vector_size(32), may_alias));
 using __m512i = long long __attribute__((vector_size(64), may_alias));
 using __m512 = float __attribute__((vector_size(64), may_alias));
@@ -19,6 +20,11 @@ inline constexpr int _MM_FROUND_TO_NEAREST_INT = 0;
 namespace lanes {
 
 using U16x16 = std::uint16_t __attribute__((vector_size(32)));
+using I8x16 = std::int8_t __attribute__((vector_size(16)));
+using I8x32 = std::int8_t __attribute__((vector_size(32)));
+using I8x64 = std::int8_t __attribute__((vector_size(64)));
+using U8x64 = std::uint8_t __attribute__((vector_size(64)));
+using I16x32 = std::int16_t __attribute__((vector_size(64)));
 using U32x16 = std::uint32_t __attribute__((vector_size(64)));
 
 /// Never inlined: the kernels unroll their loops, and each copy of this one would slow the build.
@@ -61,6 +67,43 @@ inline __m512 _mm512_cvtph_ps(__m256i a) {
 inline __m256i _mm512_cvtps_ph(__m512 a, int rounding) {
   if (rounding != _MM_FROUND_TO_NEAREST_INT) std::abort();
   return __m256i(lanes::each<lanes::U16x16>([&](int n) { return fourstroke::float_to_float16(a[n]); }));
+}
+
+inline __m128i _mm_loadu_si128(const void* from) { return fourstroke::read<__m128i>(from); }
+inline __m256i _mm512_extracti64x4_epi64(__m512i a, int half) {
+  return lanes::each<__m256i>([&](int n) { return a[4 * half + n]; });
+}
+inline __m256i _mm512_castsi512_si256(__m512i a) { return _mm512_extracti64x4_epi64(a, 0); }
+
+/// Both extend the sign.
+inline __m512i _mm512_cvtepi8_epi32(__m128i a) {
+  return __m512i(lanes::each<lanes::U32x16>([&](int n) { return static_cast<std::uint32_t>(lanes::I8x16(a)[n]); }));
+}
+inline __m512i _mm512_cvtepi8_epi16(__m256i a) {
+  return __m512i(lanes::each<lanes::I16x32>([&](int n) { return lanes::I8x32(a)[n]; }));
+}
+
+/// Adds the products of two neighbouring signed words.
+inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  const auto product = [&](int n) { return static_cast<std::uint32_t>(lanes::I16x32(a)[n] * lanes::I16x32(b)[n]); };
+  return __m512i(lanes::each<lanes::U32x16>([&](int n) { return product(2 * n) + product(2 * n + 1); }));
+}
+
+/// The same for unsigned bytes of a and signed bytes of b, saturating at 16 bits.
+inline __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  const auto product = [&](int n) { return lanes::U8x64(a)[n] * lanes::I8x64(b)[n]; };
+  return __m512i(lanes::each<lanes::I16x32>([&](int n) {
+    return static_cast<std::int16_t>(std::clamp(product(2 * n) + product(2 * n + 1), -32768, 32767));
+  }));
+}
+
+/// Adds four such products to each lane of `sums`, without saturating.
+inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  return __m512i(lanes::each<lanes::U32x16>([&](int n) {
+    std::uint32_t sum = lanes::U32x16(sums)[n];
+    for (int byte = 4 * n; byte < 4 * n + 4; ++byte) sum += lanes::U8x64(a)[byte] * lanes::I8x64(b)[byte];
+    return sum;
+  }));
 }
 
 // NOLINTEND(readability-identifier-naming)

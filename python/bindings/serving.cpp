@@ -1,0 +1,155 @@
+#include <nanobind/stl/vector.h>
+
+#include "core/memory.h"
+#include "fourstroke/kv_cache.h"
+#include "module.h"
+#include "options.h"
+#include "serving/mla.h"
+
+namespace fourstroke::python {
+namespace {
+
+using Unlocked = nb::gil_scoped_release;
+
+MlaQueries read_mla_queries(Arrays& arrays, const nb::tuple& tensors) {
+  return {arrays.read("q_nope", tensors[0]), arrays.read("q_rope", tensors[1]), arrays.read("w_uk", tensors[2]),
+          arrays.read("w_uv", tensors[3])};
+}
+
+MlaForm read_form(nb::handle form) { return read_choice<MlaForm>("form", form, {"auto", "absorbed", "expanded"}); }
+
+std::optional<Rotary> read_rotary(Arrays& arrays, nb::handle rotary) {
+  if (rotary.is_none()) return std::nullopt;
+  if (!nb::hasattr(rotary, "interleaved"))
+    fail<TypeError>("rotary is ", nb::inst_name(rotary).c_str(), "; expected an fs.Rotary");
+  return Rotary{arrays.read("rotary cos", rotary.attr("cos")), arrays.read("rotary sin", rotary.attr("sin")),
+                read_flag("interleaved", rotary.attr("interleaved"))};
+}
+
+std::vector<KVCache::SequenceId> read_sequences(nb::handle sequences) {
+  std::vector<KVCache::SequenceId> ids;
+  for (const nb::handle id : sequences) ids.push_back(read_integer("a sequence", id));
+  return ids;
+}
+
+nb::object attend_latents(const nb::tuple& tensors, nb::handle latent_cache, nb::handle out, nb::handle return_lse,
+                          nb::handle form, const nb::dict& keywords) {
+  Arrays arrays;
+  const Options options = read_options(keywords, arrays);
+  const Operand latents = arrays.operand("latent_cache", latent_cache);
+  const MlaForm chosen = read_form(form);
+  const serving::MlaCall call(read_mla_queries(arrays, tensors), serving::latent_view(latents, kv_layout(options)),
+                              options);
+  const Results results(arrays, tensors[0], out, result_shape(call.problem(), call.out_shape()),
+                        read_flag("return_lse", return_lse));
+  check_apart(results.outputs(), "latent_cache", latents);
+  {
+    const Unlocked unlocked;
+    call.run(results.outputs(), chosen);
+  }
+  return results.to_python();
+}
+
+/// A cache, and what Python must know of it to allocate results.
+class Cache : public KVCache {
+ public:
+  explicit Cache(const KVCacheConfig& config)
+      : KVCache(config), v_width_(config.v_head_dim.value_or(config.head_dim)) {}
+
+  void append_arrays(nb::handle sequences, nb::handle k, nb::handle v, nb::handle layout, nb::handle cu_seqlens,
+                     nb::handle rotary) {
+    Arrays arrays;
+    const auto optional = [&](const char* name, nb::handle array) {
+      return array.is_none() ? std::nullopt : std::optional(arrays.read(name, array));
+    };
+    const auto ids = read_sequences(sequences);
+    const Tensor keys = arrays.read("k", k);
+    const std::optional<Tensor> values = optional("v", v);
+    const AppendOptions options{read_layout(layout), optional("cu_seqlens", cu_seqlens), read_rotary(arrays, rotary)};
+    const Unlocked unlocked;
+    append(ids, keys, values, options);
+  }
+
+  /// With a form, `q` is the tuple of MLA's four tensors.
+  nb::object attend_arrays(nb::handle sequences, nb::handle q, nb::handle form, nb::handle out, nb::handle return_lse,
+                           nb::handle rotary, nb::handle share_prefix, const nb::dict& keywords) const {
+    Arrays arrays;
+    const auto ids = read_sequences(sequences);
+    const AttendOptions options{read_options(keywords, arrays), read_rotary(arrays, rotary),
+                                read_flag("share_prefix", share_prefix)};
+    const bool mla = !form.is_none();
+    const MlaForm chosen = mla ? read_form(form) : MlaForm::cheaper;
+    const MlaQueries tensors = mla ? read_mla_queries(arrays, nb::borrow<nb::tuple>(q)) : MlaQueries{};
+    const Operand queries = mla ? tensors.q_nope : arrays.operand("q", q);
+    const Layout layout = options.layout;
+    const Input rows =
+        serving::leading_columns(input_view("q", queries, layout), mla ? tensors.w_uv.shape[1] : v_width_);
+    check_between("the head width of the result", rows.width, 1, kMaxWidth);
+    const ResultShape shape{heads_shape(layout, rows), lse_shape(layout, rows.batches, rows.tokens, rows.heads),
+                            value_type(queries), layout, options.out_format};
+    const Results results(arrays, mla ? nb::object(q[0]) : nb::borrow(q), out, shape,
+                          read_flag("return_lse", return_lse));
+    {
+      const Unlocked unlocked;
+      mla ? attend_mla(ids, tensors, results.outputs(), options, chosen)
+          : attend(ids, queries, results.outputs(), options);
+    }
+    return results.to_python();
+  }
+
+ private:
+  int64_t v_width_;
+};
+
+void construct(Cache* cache, const nb::dict& settings) {
+  const auto integer = [&](const char* name) { return read_integer(name, settings[name]); };
+  const auto format = [&](const char* name) {
+    const nb::object how = settings[name];
+    return how.is_none() ? std::nullopt : std::optional(read_quantization(name, how));
+  };
+  new (cache) Cache({.pages = integer("pages"),
+                     .page_size = integer("page_size"),
+                     .kv_heads = integer("kv_heads"),
+                     .head_dim = integer("head_dim"),
+                     .v_head_dim = integer("v_head_dim"),
+                     .dtype = read_dtype(settings["dtype"]),
+                     .latent = read_flag("latent", settings["latent"]),
+                     .k_format = format("k_format"),
+                     .v_format = format("v_format")});
+}
+
+/// NumPy views that keep the cache alive.
+nb::object view_pool(nb::handle cache, bool values) {
+  const Cache& owner = nb::cast<const Cache&>(cache);
+  const Operand pool = values ? owner.values() : owner.keys();
+  const auto view = [&](const Tensor& array) {
+    const nb::ndarray<nb::numpy, std::uint8_t> bytes(const_cast<void*>(array.data),
+                                                     {static_cast<std::size_t>(size_in_bytes(array))}, cache);
+    return nb::module_::import_("fourstroke._arrays")
+        .attr("reinterpreted")(bytes, to_list(Shape(array)), name_of(array.dtype));
+  };
+  return pool.quantized ? to_python(*pool.quantized, view) : view(pool);
+}
+
+}  // namespace
+
+void bind_serving(nb::module_& module) {
+  const auto any = nb::arg().none();
+  // Even short calls release the GIL: they may have to wait for another thread's long one.
+  const nb::call_guard<Unlocked> unlocked;
+  module.def("mla_attention", attend_latents, nb::arg(), any, any, any, any, nb::arg());
+  nb::class_<Cache>(module, "Cache")
+      .def("__init__", construct)
+      .def("add_sequence", &Cache::add_sequence, unlocked)
+      .def("fork", &Cache::fork, unlocked)
+      .def("truncate", &Cache::truncate, unlocked)
+      .def("free", &Cache::free, unlocked)
+      .def("length", &Cache::length, unlocked)
+      .def("free_pages", &Cache::free_pages, unlocked)
+      .def("pages", &Cache::pages, unlocked)
+      .def("pool", view_pool)
+      .def("append", &Cache::append_arrays, any, any, any, any, any, any)
+      .def("attend", &Cache::attend_arrays, any, any, any, any, any, any, any, nb::arg());
+}
+
+}  // namespace fourstroke::python

@@ -1,0 +1,86 @@
+// The many-row kernel's products in float32, for K and V in any format: a block is widened once, for all panels.
+#pragma once
+
+#include "cpu/coverage.h"
+#include "cpu/kernels/decode.h"
+#include "cpu/kernels/panel_products.h"
+#include "cpu/kernels/softmax.h"
+
+FOURSTROKE_ISA_BEGIN
+
+/// Rows that are far apart are fetched this many ahead of their use.
+inline constexpr int kRowsAhead = 6;
+
+/// What V1 hands to C2 for one panel. Both arrays start at the tile's first live key.
+struct PanelWeights {
+  const float* scores;
+  float* weights;
+  Vec rescale[2];
+};
+
+class FloatProducts {
+ public:
+  /// Overwriting scores with weights keeps 8 KiB more of L1 for K and V.
+  static constexpr bool kKeepsScores = false;
+
+  explicit FloatProducts(const Task& task) : task_(task), v_in_k_(is_view_of(task.operands.v, task.operands.k)) {}
+
+  void load_query(Slot slot, int64_t head, float* row) const { decode_row(task_.operands.q, slot, head, row); }
+
+  /// The scale goes into Q, where it costs least.
+  void pack_queries(Matrix rows, float* panel) const {
+    const auto scale = static_cast<float>(task_.problem.scale);
+    rows_to_panel(rows, panel);
+    for (int64_t n = 0; n < rows.width * kPanelRows; n += kLanes) store(panel + n, load(panel + n) * scale);
+  }
+
+  void load_block(const KeyBlock& block) {
+    const Operands& operands = task_.operands;
+    keys_ = widen_block(block, operands.k, task_.buffer(&ScratchLayout::keys));
+    values_ = v_in_k_ ? Matrix{keys_.data, keys_.pitch, operands.v.width}
+                      : widen_block(block, operands.v, task_.buffer(&ScratchLayout::values));
+  }
+
+  void score(Range live, const float* queries, float* scores, PacedPrefetch& ahead) const {
+    multiply_keys(keys_.from_row(live.begin), live.size(), queries, scores, ahead);
+  }
+
+  void accumulate(const KeyBlock& block, Range live, const PanelWeights& tile, bool careful, float* accumulators,
+                  PacedPrefetch& ahead) const {
+    if (task_.plan.arithmetic == Arithmetic::mxfp8) round_weights(block, live, tile.weights);
+    const ValueProduct product{values_.from_row(live.begin), live.size(), tile.weights, tile.rescale, accumulators};
+    careful ? multiply_visible_values(product, tile.scores) : multiply_values(product, ahead);
+  }
+
+ private:
+  Matrix widen_block(const KeyBlock& block, const Input& tensor, float* buffer) const {
+    const int64_t head = task_.item.kv_heads.begin;
+    const int64_t pitch = row_pitch(tensor.width);
+    const std::byte* rows[kMaxBlockKv];
+    block.locate(tensor, head, rows);
+    const int64_t bytes = tensor.rows_are_dense() ? tensor.encoding.bytes(tensor.width) : 1;
+    block.for_each_slot([&](int key, Slot slot) {
+      // Strided rows crowd into a few sets of L2, so by now most have moved on to L3.
+      prefetch_bytes(rows[std::min(key + kRowsAhead, block.count - 1)], bytes);
+      float* to = buffer + key * pitch;
+      tensor.encoding.format ? decode_row(tensor, slot, head, to) : widen_row(tensor, rows[key], to);
+    });
+    return {buffer, pitch, tensor.width};
+  }
+
+  /// P's scales span the same groups of 32 keys as V's; chosen keys are grouped as they come.
+  void round_weights(const KeyBlock& block, Range live, float* weights) const {
+    const int64_t origin = task_.problem.indices ? 0 : block.keys[0];
+    for (int64_t begin = live.begin; begin < live.end;) {
+      const int64_t end = std::min(round_down(origin + begin, kScaleBlock) + kScaleBlock - origin, live.end);
+      round_to_mxfp8<2>(weights + (begin - live.begin) * kPanelRows, (end - begin) * kPanelRows);
+      begin = end;
+    }
+  }
+
+  const Task& task_;
+  bool v_in_k_;
+  Matrix keys_{}, values_{};
+};
+
+FOURSTROKE_ISA_END

@@ -1,0 +1,180 @@
+// The many-row kernel's products on int8 codes. Each 32-bit lane multiplies several neighbours along the summed axis
+// at once, so the float32 microkernel serves with a word of codes for each element. Sums are exact.
+#pragma once
+
+#include "cpu/kernels/float_products.h"
+
+FOURSTROKE_ISA_BEGIN
+
+/// One row of Q or K as C1 takes it, padded to whole words.
+FOURSTROKE_INLINE void pack_codes(const Input& tensor, const std::byte* from, int bias, void* words) {
+  auto* __restrict codes = static_cast<ScoreCode*>(words);
+  const int64_t width = tensor.width;
+  const auto pack = [&](int64_t stride) {
+    for (int64_t d = 0; d < width; ++d)
+      codes[d] = static_cast<ScoreCode>(static_cast<std::int8_t>(from[d * stride]) + bias);
+  };
+  tensor.dim_stride == 1 ? pack(1) : pack(tensor.dim_stride);
+  for (int64_t d = width; d % (4 / sizeof(ScoreCode)) != 0; ++d) codes[d] = 0;
+}
+
+struct CodeScoreProduct {
+  const int32_t* keys;
+  int64_t pitch, words;
+  const float* key_scales;
+  const int32_t* key_offsets;  ///< What the bias of Q's codes adds to a sum.
+  const float* queries;        ///< `words` rows of codes, then one of scales.
+  float* scores;
+
+  template <int Keys>
+  FOURSTROKE_INLINE void tile(int64_t first) const {
+    Ints sums[Keys][2] = {};
+    multiply_tile<dot_codes>(keys + first * pitch, pitch, 1, queries, words, sums);
+    FOURSTROKE_UNROLL
+    for (int n = 0; n < 2 * Keys; ++n) {
+      const Ints sum = sums[n / 2][n % 2] - (kQueryBias != 0 ? key_offsets[first + n / 2] : 0);
+      const Vec scale = load(queries + (2 * words + n % 2) * kLanes) * key_scales[first + n / 2];
+      store(scores + (2 * first + n) * kLanes, to_float(sum) * scale);
+    }
+  }
+};
+
+struct CodeValueProduct {
+  const int32_t* values;  ///< A word holds one column of four keys.
+  int64_t pitch, quads;
+  const float* weights;
+  const Vec *scale, *rescale;
+  float* accumulators;
+
+  template <int Columns>
+  FOURSTROKE_INLINE void tile(int64_t first) const {
+    Ints sums[Columns][2] = {};
+    multiply_tile<dot_weights>(values + first, 1, pitch, weights, quads, sums);
+    FOURSTROKE_UNROLL
+    for (int n = 0; n < 2 * Columns; ++n) {
+      rescale_and_add(accumulators + (2 * first + n) * kLanes, rescale[n % 2],
+                      to_float(sums[n / 2][n % 2]) * scale[n % 2]);
+    }
+  }
+};
+
+class IntegerProducts {
+ public:
+  /// They tell which keys are hidden, whose scales may be NaN.
+  static constexpr bool kKeepsScores = true;
+
+  explicit IntegerProducts(const Task& task)
+      : task_(task),
+        head_(task.item.kv_heads.begin),
+        words_(ceil_div(task.problem.head_dim, 4 / sizeof(ScoreCode))),
+        key_pitch_(row_pitch(words_)),
+        value_pitch_(row_pitch(task.problem.v_head_dim)),
+        keys_(task.buffer<int32_t>(&ScratchLayout::keys)),
+        values_(task.buffer<int32_t>(&ScratchLayout::values)) {}
+
+  void load_query(Slot slot, int64_t head, float* row) const {
+    const Input& q = task_.operands.q;
+    pack_codes(q, q.row(slot, head), kQueryBias, row);
+    row[words_] = static_cast<float>(task_.problem.scale * read_float(q.scales_of(slot, head), q.scales.dtype));
+  }
+
+  void pack_queries(Matrix rows, float* panel) const { rows_to_panel({rows.data, rows.pitch, words_ + 1}, panel); }
+
+  void load_block(const KeyBlock& block) {
+    load_keys(block);
+    load_values(block);
+  }
+
+  [[gnu::noinline]] void score(Range live, const float* queries, float* scores, PacedPrefetch& ahead) const {
+    const CodeScoreProduct product{keys_ + live.begin * key_pitch_, key_pitch_, words_, key_scales_ + live.begin,
+                                   key_offsets_ + live.begin,       queries,    scores};
+    in_tiles<kCodeTileRows>({0, live.size()}, product, ahead);
+  }
+
+  [[gnu::noinline]] void accumulate(const KeyBlock& /*block*/, Range live, const PanelWeights& tile, bool /*careful*/,
+                                    float* accumulators, PacedPrefetch& ahead) const {
+    const Range quads{live.begin / 4, ceil_div(live.end, 4)};
+    float* codes = task_.buffer(&ScratchLayout::bias);
+    const Vec scale[2] = {quantize_weights(live, tile.scores, tile.weights, codes),
+                          quantize_weights(live, tile.scores + kLanes, tile.weights + kLanes, codes + kLanes)};
+    const CodeValueProduct product{
+        values_ + quads.begin * value_pitch_, value_pitch_, quads.size(), codes, scale, tile.rescale, accumulators};
+    in_tiles<kCodeTileRows>({0, task_.problem.v_head_dim}, product, ahead);
+  }
+
+ private:
+  void load_keys(const KeyBlock& block) {
+    const Input& k = task_.operands.k;
+    block.for_each_slot([&](int key, Slot slot) {
+      pack_codes(k, k.row(slot, head_), 0, keys_ + key * key_pitch_);
+      key_scales_[key] = static_cast<float>(read_float(k.scales_of(slot, head_), k.scales.dtype));
+      if constexpr (kQueryBias != 0) {
+        const auto* codes = reinterpret_cast<const ScoreCode*>(keys_ + key * key_pitch_);
+        int32_t sum = 0;
+        for (int64_t d = 0; d < k.width; ++d) sum += codes[d];
+        key_offsets_[key] = kQueryBias * sum;
+      }
+    });
+  }
+
+  void load_values(const KeyBlock& block) {
+    const Input& v = task_.operands.v;
+    const std::byte* rows[kMaxBlockKv];
+    block.locate(v, head_, rows);
+    std::fill(rows + block.count, rows + round_up(block.count, 4), rows[0]);
+    const int64_t width = v.width;
+    for (int64_t quad = 0; 4 * quad < block.count; ++quad) {
+      auto* __restrict codes = reinterpret_cast<std::byte*>(values_ + quad * value_pitch_);
+      const std::byte* const from[] = {rows[4 * quad], rows[4 * quad + 1], rows[4 * quad + 2], rows[4 * quad + 3]};
+      const auto interleave = [&](int64_t stride) {
+        for (int64_t d = 0; d < width; ++d) {
+          for (int n = 0; n < 4; ++n) codes[4 * d + n] = from[n][d * stride];
+        }
+      };
+      v.dim_stride == 1 ? interleave(1) : interleave(v.dim_stride);
+    }
+    block.for_each_slot([&](int key, Slot slot) {
+      const double scale = read_float(v.scales_of(slot, head_), v.scales.dtype);
+      value_scales_[key] = static_cast<float>(std::abs(scale));
+      // Weights are unsigned, so the codes take over the sign of a negative scale.
+      auto* codes = reinterpret_cast<std::int8_t*>(values_ + key / 4 * value_pitch_) + key % 4;
+      for (int64_t d = 0; scale < 0 && d < width; ++d)
+        codes[4 * d] = static_cast<std::int8_t>(std::min(-codes[4 * d], 127));
+    });
+  }
+
+  /// Folds V's scales into one vector's weights and rounds them to 0..127, four keys to a word; returns their scale.
+  /// With seven bits, AVX2 can add two products in 16 bits without saturating.
+  Vec quantize_weights(Range live, const float* scores, float* weights, float* codes) const {
+    Vec largest{};
+    Vec total{};
+    for (int64_t n = 0; n < live.size(); ++n) {
+      const Vec scaled = load(weights + n * kPanelRows) * value_scales_[live.begin + n];
+      const Vec weight = load(scores + n * kPanelRows) == -kInfinity ? Vec{} : scaled;
+      store(weights + n * kPanelRows, weight);
+      largest = max(largest, weight);
+      total += weight;
+    }
+    const Vec inverse = largest > 1e-36F ? 127 / largest : Vec{};
+    for (int64_t first = round_down(live.begin, 4); first < live.end; first += 4, codes += kPanelRows) {
+      Bits word{};
+      FOURSTROKE_UNROLL
+      for (int n = 0; n < 4; ++n) {
+        if (!live.contains(first + n)) continue;
+        // Adding 2^23 rounds to an integer in the low byte. A shift drops the exponent, or else the mask does.
+        const auto code = Bits(fma(load(weights + (first + n - live.begin) * kPanelRows), inverse, splat(0x1p23F)));
+        word |= n == 0 ? code & 0xFF : code << 8 * n;
+      }
+      store(codes, Vec(word));
+    }
+    return total == total ? largest / 127 : total;
+  }
+
+  const Task& task_;
+  int64_t head_, words_, key_pitch_, value_pitch_;
+  int32_t *keys_, *values_;
+  float key_scales_[kMaxBlockKv], value_scales_[kMaxBlockKv];
+  int32_t key_offsets_[kMaxBlockKv];
+};
+
+FOURSTROKE_ISA_END

@@ -1,0 +1,40 @@
+// The memory of K or V in a cache, and how tokens get into it.
+#pragma once
+
+#include "core/memory.h"
+#include "serving/page_table.h"
+#include "serving/rotary.h"
+
+namespace fourstroke::serving {
+
+/// Pages are [kv_heads, page_size, width], so that decode reads each head's part of a page in one run.
+class CacheStore {
+ public:
+  CacheStore(const KVCacheConfig& config, Role role, int64_t width, const std::optional<Quantization>& format);
+
+  [[nodiscard]] Operand operand() const;
+  [[nodiscard]] const Input& view() const { return view_; }
+
+  void copy_page(PageCopy copy) const;
+  /// Sets aside what append() and reopen() need, so that they cannot fail.
+  void prepare(PagedSequence& sequence) const;
+  /// Writes `tokens` of `source` after the sequence's last, for one head. The pages must be there already.
+  void append(PagedSequence& sequence, const Input& source, int64_t batch, Range tokens, int64_t head,
+              const Rotator* rotator) const;
+  /// To be called before a sequence is cut to `length`.
+  void reopen(PagedSequence& sequence, int64_t length) const;
+
+ private:
+  [[nodiscard]] bool has_open_group() const { return view_.token_shift != 0; }
+  [[nodiscard]] Slot slot_of(const PagedSequence& sequence, int64_t position) const;
+  /// Groups start anew with each page.
+  [[nodiscard]] int64_t place_in_group(int64_t position) const { return position % view_.tokens % kScaleBlock; }
+  [[nodiscard]] float* open_row(PagedSequence& sequence, int64_t head, int64_t place) const;
+
+  std::optional<Quantization> format_;
+  std::optional<Buffer> plain_;
+  Quantized codes_;
+  Input view_;
+};
+
+}  // namespace fourstroke::serving

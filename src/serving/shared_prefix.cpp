@@ -1,0 +1,156 @@
+#include "serving/shared_prefix.h"
+
+#include <map>
+
+#include "api/call.h"
+#include "api/merge.h"
+#include "core/memory.h"
+#include "core/visibility.h"
+#include "cpu/isa.h"
+#include "cpu/parallel.h"
+
+namespace fourstroke::serving {
+namespace {
+
+struct Family {
+  std::vector<int64_t> members;
+  Range keys;  ///< Stored once for all members, and seen by all their queries.
+};
+
+void check_options(const Problem& problem) {
+  const std::pair<const char*, bool> uses[] = {{"window", problem.windowed()},
+                                               {"chunk", problem.chunk != 0},
+                                               {"mask", problem.mask.present},
+                                               {"alibi_slopes", problem.alibi_slopes.present},
+                                               {"block_mask", problem.block_mask.present},
+                                               {"indices", problem.indices.present}};
+  for (const auto& [name, used] : uses) {
+    if (used)
+      fail("share_prefix does not combine with ", name, ", under which sequences see a shared prefix differently");
+  }
+}
+
+/// Sequences that start at the same key of the same page, and how far they all stay together.
+std::vector<Family> find_families(const Problem& problem) {
+  std::map<std::pair<int64_t, int64_t>, Family> by_start;
+  for (int64_t index = 0; index < problem.batch(); ++index) {
+    const Sequence& sequence = problem.sequences[index];
+    const Range seen = seen_by_all(problem, sequence, {0, sequence.q_len}).near;
+    if (sequence.q_len == 0 || seen.empty()) continue;
+    Family& family = by_start[{seen.begin, problem.slot(index, seen.begin).batch}];
+    family.keys = family.members.empty() ? seen : intersect(family.keys, seen);
+    family.members.push_back(index);
+    for (int64_t page = seen.begin / problem.page_size; page * problem.page_size < family.keys.end; ++page) {
+      if (problem.block_table.index(index, page) != problem.block_table.index(family.members[0], page)) {
+        family.keys.end = page * problem.page_size;
+      }
+    }
+  }
+  std::vector<Family> families;
+  for (auto& entry : by_start) {
+    if (entry.second.members.size() > 1) families.push_back(std::move(entry.second));
+  }
+  return families;
+}
+
+/// Results in float32, so that the output is rounded once.
+struct Partial {
+  Buffer out, lse;
+  Layout layout;
+
+  explicit Partial(const Problem& problem)
+      : out(problem.out_shape(), DType::float32), lse(problem.lse_shape(), DType::float32), layout(problem.layout) {}
+
+  [[nodiscard]] MutableTable lse_table() const {
+    return writable(lse_view("lse", lse.tensor(), layout, Shape(lse.tensor())));
+  }
+  void run(const Call& call, Operands operands) const {
+    operands.out = out.heads(layout);
+    operands.lse = lse_table();
+    call.run(operands);
+  }
+};
+
+/// One sequence's tokens of a tensor, as a batch of one.
+template <class View>
+View tokens_of(View view, Slot first, int64_t count) {
+  view.data = view.row(first, 0);
+  view.batches = 1;
+  view.tokens = count;
+  return view;
+}
+
+MutableTable tokens_of(MutableTable lse, Slot first) {
+  if (lse) lse.data = lse.at(first.batch, 0, first.token);
+  return lse;
+}
+
+}  // namespace
+
+void attend_sharing_prefixes(const Problem& problem, const Operands& operands, const Backend& backend,
+                             Executor& executor) {
+  check_options(problem);
+  const std::vector<Family> families = find_families(problem);
+  if (families.empty()) return Call(problem, backend, executor).run(operands);
+
+  // The shared pass packs each family's queries into one sequence, in the place of its first member's pages.
+  Problem own = problem;
+  Problem shared = problem;
+  shared.layout = Layout::thd;
+  shared.causal = false;
+  shared.sinks = {};
+  shared.q_tokens = 0;
+  shared.sequences.assign(problem.batch(), Sequence{});
+  std::vector<int64_t> packed_at(problem.batch(), -1);
+  for (const Family& family : families) {
+    Sequence& packed = shared.sequences[family.members[0]] = {.valid_keys = family.keys, .q_begin = shared.q_tokens};
+    for (const int64_t member : family.members) {
+      packed_at[member] = packed.q_begin + packed.q_len;
+      packed.q_len += problem.sequences[member].q_len;
+      own.sequences[member].valid_keys.begin = family.keys.end;
+    }
+    shared.q_tokens += packed.q_len;
+  }
+
+  const cpu::Kernels& kernels = *cpu::default_isa().kernels;
+  const Buffer queries({shared.q_tokens, problem.heads, problem.head_dim}, DType::float32);
+  const Output packed_queries = queries.heads(Layout::thd);
+  cpu::parallel_ranges(
+      executor, problem.batch(), static_cast<double>(problem.heads * problem.head_dim), [&](Range members) {
+        float row[kMaxWidth];
+        for (int64_t index = members.begin; index < members.end; ++index) {
+          const Sequence& sequence = problem.sequences[index];
+          for (int64_t n = 0; packed_at[index] >= 0 && n < sequence.q_len * problem.heads; ++n) {
+            kernels.decode_row(operands.q, {index, sequence.q_begin + n / problem.heads}, n % problem.heads, row);
+            kernels.encode_row(row, packed_queries, {0, packed_at[index] + n / problem.heads}, n % problem.heads,
+                               std::nullopt);
+          }
+        }
+      });
+  shared.owned_tokens = {0, shared.q_tokens};
+  own.out_format = shared.out_format = std::nullopt;
+  shared.q_encoding = packed_queries.encoding;
+
+  const Partial own_part(own);
+  const Partial shared_part(shared);
+  own_part.run(Call(own, backend, executor), operands);
+  shared_part.run(Call(shared, backend, executor), {readable(packed_queries), operands.k, operands.v, {}, {}});
+
+  for (int64_t index = 0; index < problem.batch(); ++index) {
+    const int64_t count = problem.sequences[index].q_len;
+    if (count == 0) continue;
+    const Slot first{index, problem.sequences[index].q_begin};
+    const Slot packed{0, std::max<int64_t>(packed_at[index], 0)};
+    const Heads outs[] = {readable(tokens_of(own_part.out.heads(own.layout), first, count)),
+                          readable(tokens_of(shared_part.out.heads(shared.layout), packed, count))};
+    const Table lses[] = {std::bit_cast<Table>(tokens_of(own_part.lse_table(), first)),
+                          std::bit_cast<Table>(tokens_of(shared_part.lse_table(), packed))};
+    Output out = tokens_of(operands.out, first, count);
+    out.scales = tokens_of(out.scales, first, count);
+    const std::size_t parts = packed_at[index] < 0 ? 1 : 2;
+    run_merge({{outs, parts}, {lses, parts}, out, tokens_of(operands.lse, first)}, executor);
+  }
+  clear_unowned_rows(problem, operands);
+}
+
+}  // namespace fourstroke::serving
