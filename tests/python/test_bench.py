@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import fourstroke as fs
 import numpy as np
 import pytest
-from fourstroke._bench import dense, footprint, peers, rounds, suite
+from fourstroke._bench import dense, footprint, peers, quantized, rounds, suite
 from fourstroke._bench.problem import Form, Problem
-from fourstroke._bench.rotation import rotating
+from fourstroke._bench.rotation import own_copies, rotating
 from fourstroke._bench.trial import Case, Contender, Goal, Setting, Trial
 from fourstroke._cli import main
 from fourstroke._workload import Shape, visible_flops
@@ -143,6 +143,8 @@ def test_goals(goal, peer_speedup, met):
 def test_cases_are_picked_by_name_or_by_its_beginning():
     assert suite.select(["mla-16", "CAUSAL"]) == ["causal 512", "causal 2k", "causal 8k", "MLA 16"]
     assert suite.select(["pages of 1"]) == ["pages of 1"]
+    assert suite.select(["fp8_e4m3-causal"]) == ["fp8_e4m3 causal 2k"]
+    assert suite.select(["dense"]) == [case.name for case in dense.CASES]
     assert suite.select([]) == list(suite.NAMES)
 
 
@@ -153,6 +155,27 @@ def test_cases_with_a_baseline_are_right_and_run_on_stand_ins(name, layout):
     for contender in (trial.ours, trial.baseline):
         assert 0 < contender.error <= trial.tolerance
         assert np.isfinite(contender.next_call()()).all()
+
+
+@pytest.mark.parametrize("name", ["shared prefix", "append at 32k"])
+def test_cases_on_the_kv_cache_are_right_and_can_be_repeated(name):
+    trial = next(case for case in suite.CASES if case.name == name).build(Setting("bfloat16", "bshd"))
+    for contender in (trial.ours, trial.baseline):
+        assert 0 < contender.error <= trial.tolerance
+        np.testing.assert_array_equal(contender.next_call()(), contender.next_call()())
+
+
+@pytest.mark.parametrize("scheme", [*map(quantized.Scheme, quantized.FORMATS), quantized.Scheme("int8", with_q=True)])
+def test_quantized_cases_are_right_and_count_their_own_bytes(scheme):
+    trial = quantized.trial(Shape(1, 4, 2, 40, 64, 64, 64), scheme, Setting("bfloat16", "bhsd"))
+    assert 0 < trial.ours.error <= trial.tolerance
+    assert 0.5 < trial.kv_bytes / (2 * 2 * 64 * 64) < 1.2
+
+
+def test_own_copies_cover_384_mb():
+    made = itertools.count()
+    next_call = own_copies(lambda: next(made), 100 << 20)
+    assert [next_call() for _ in range(6)] == [0, 1, 2, 3, 4, 0]
 
 
 def test_table_json_and_plot(tmp_path, monkeypatch, capsys):

@@ -5,11 +5,13 @@ import json
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 import fourstroke as fs
+from fourstroke._bench.quantized import FORMATS, Scheme
 from fourstroke._workload import Shape
 
 GOAL_BYTES = 16_000_000
@@ -20,13 +22,16 @@ def measurable() -> bool:
     return _STATUS.exists() and "VmHWM" in _STATUS.read_text()
 
 
-def causal_32k(dtype: str, layout: str) -> Shape:
-    """One KV group of Llama 3 8B. The other seven would only take longer."""
-    return Shape(1, 4, 1, 32768, 32768, 128, 128, dtype, layout)
+def sizings(dtypes: Sequence[str], layout: str) -> list[tuple[Shape, str | None]]:
+    """Causal problems over 32k keys, and the format of their K and V. More heads or queries would only take longer."""
+    floats = [(Shape(1, 4, 1, 32768, 32768, 128, 128, dtype, layout), None) for dtype in dtypes]
+    chunk = Shape(1, 32, 8, 32, 32768, 128, 128, "bfloat16", layout)
+    quantized = [(chunk, format) for format in FORMATS if chunk.dtype in dtypes]
+    return [*floats, *quantized] if measurable() else []
 
 
-def extra_bytes(shape: Shape) -> int:
-    request = json.dumps({"shape": dataclasses.asdict(shape), "threads": fs.get_num_threads()})
+def extra_bytes(shape: Shape, kv_format: str | None = None) -> int:
+    request = json.dumps({"shape": dataclasses.asdict(shape), "format": kv_format, "threads": fs.get_num_threads()})
     return int(subprocess.run([sys.executable, "-m", __name__, request], stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -34,8 +39,13 @@ def _status_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0]) * 1024
 
 
-def _measure_here(shape: Shape) -> int:
-    q, k, v = shape.random()
+def _measure_here(shape: Shape, kv_format: str | None) -> int:
+    # Nothing is freed before the call: the peak so far would then hide the call's.
+    q, *floats = shape.random()
+    k, v = (
+        Scheme(kv_format).quantize(cache, role, shape.layout) if kv_format else cache
+        for cache, role in zip(floats, "kv", strict=True)
+    )
     out = np.ones((*q.shape[:-1], shape.v_head_dim), q.dtype)  # Zeros would not be resident yet.
     before = _status_bytes("VmRSS")
     fs.attention(q, k, v, out=out, causal=True, **shape.layout_options())
@@ -45,4 +55,4 @@ def _measure_here(shape: Shape) -> int:
 if __name__ == "__main__":
     request = json.loads(sys.argv[1])
     fs.set_num_threads(request["threads"])
-    print(_measure_here(Shape(**request["shape"])))
+    print(_measure_here(Shape(**request["shape"]), request["format"]))

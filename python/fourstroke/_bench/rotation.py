@@ -1,6 +1,7 @@
 """Keeps K and V out of the CPU's caches, as the other layers of a model would."""
 
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -44,3 +45,8 @@ def rotating(bind: Callable[..., Call], *caches: Tensor, cold: bool = True) -> C
     source = rotation(caches[0].dtype.name)
     shapes = [cache.shape for cache in caches]
     return lambda: bind(*map(source.take, shapes))
+
+
+def own_copies(new_call: Callable[[], Call], nbytes: int) -> Callable[[], Call]:
+    """A next_call for K and V that are more than plain arrays. Each new call has `nbytes` of its own."""
+    return functools.partial(next, itertools.cycle([new_call() for _ in range(_BETWEEN_REUSES // nbytes + 2)]))

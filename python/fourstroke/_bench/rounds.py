@@ -16,7 +16,7 @@ from fourstroke._bench.trial import Contender, Trial
 _SAMPLE_SECONDS = 0.02  # Shorter calls are timed in a loop.
 _LONG_CALL_SECONDS = 0.3
 _SPIN_SECONDS = 0.015  # how long idle OpenMP threads may keep a core busy
-_TRIAL_SECONDS = 2.0
+_TRIAL_SECONDS = 1.0
 _ROUNDS = (5, 25)
 
 
@@ -112,7 +112,7 @@ def _interleave(steps: Sequence[Callable[[], float]], rounds: int | None) -> lis
 
 
 def time_trial(trial: Trial, dtype: str, rounds: int | None = None) -> Timing:
-    """By default, as many rounds as fit in two seconds, but at least five."""
+    """By default, as many rounds as fit in a second, but at least five."""
     watch = _Stopwatch(trial.ours)
     watch()
     fma_probe, read_probe = _probes(watch.sample_seconds, dtype)

@@ -1,4 +1,4 @@
-"""Paging, packing and sparsity, each against the plain call of ours that it should keep up with."""
+"""Paging, packing, sparsity and the KV cache, each against the plain call of ours that it should keep up with."""
 
 import dataclasses
 import functools
@@ -11,9 +11,11 @@ import fourstroke as fs
 from fourstroke._accuracy import Sample, as_bshd
 from fourstroke._bench.dense import plain
 from fourstroke._bench.problem import Problem, aligned_copy
-from fourstroke._bench.rotation import rotating
+from fourstroke._bench.rotation import own_copies, rotating
 from fourstroke._bench.trial import Call, Case, Contender, Goal, Setting, Trial, always
 from fourstroke._workload import Shape, Tensor
+
+_PAGE_SIZE = 32
 
 
 def _paged(page_size: int, setting: Setting) -> Trial:
@@ -105,10 +107,66 @@ def _top_k(setting: Setting) -> Trial:
     return Trial(ours, sample.tolerance, dense.flops(), dense.kv_bytes(), baseline=plain(dense, "dense on 2k"))
 
 
+def _cache_for(k: Tensor, pages: int) -> Any:
+    return fs.KVCache(pages=pages, page_size=_PAGE_SIZE, kv_heads=k.shape[2], head_dim=k.shape[3], dtype=k.dtype.name)
+
+
+def _shared_prefix(setting: Setting) -> Trial:
+    """Sixteen forks of one prompt of 8192 tokens, with 128 tokens of their own."""
+    forks, own, shared_runs = 16, 128, 64
+    runs, k, v = Shape(shared_runs + forks, 32, 8, 1, own, 128, 128, setting.dtype).random()
+    q = runs[:forks]
+    table = np.array([[*range(shared_runs), shared_runs + fork] for fork in range(forks)])
+    sample = Sample(q, k, v, {"block_table": table})
+
+    def new_call(share_prefix: bool) -> Call:
+        cache = _cache_for(k, len(k) * own // _PAGE_SIZE)
+        prompt = cache.add_sequence()
+        cache.append([prompt], *(tensor[:shared_runs].reshape(1, -1, *tensor.shape[2:]) for tensor in (k, v)))
+        sequences = [cache.fork(prompt) for _ in range(forks)]
+        cache.append(sequences, k[shared_runs:], v[shared_runs:])
+        return functools.partial(cache.attend, sequences, q, share_prefix=share_prefix)
+
+    def contender(name: str, share_prefix: bool) -> Contender:
+        next_call = own_copies(functools.partial(new_call, share_prefix), k.nbytes + v.nbytes)
+        return Contender(name, next_call, sample.error(next_call()(), "bshd"))
+
+    flops = 4.0 * q.size * table.shape[1] * own
+    ours, baseline = contender("fourstroke", True), contender("unshared", False)
+    return Trial(ours, sample.tolerance, flops, k.nbytes + v.nbytes, baseline=baseline)
+
+
+def _append(setting: Setting) -> Trial:
+    """One token that opens a page, and the truncation that takes it back, so that the length stays as it is."""
+
+    def contender(name: str, length: int) -> tuple[Contender, float]:
+        problem = Problem(Shape(1, 32, 8, 1, length + 1, 128, 128, setting.dtype))
+        cache = _cache_for(problem.k, length // _PAGE_SIZE + 1)
+        sequence = cache.add_sequence()
+        cache.append([sequence], problem.k[:, :length], problem.v[:, :length])
+        append = functools.partial(cache.append, [sequence], problem.k[:, length:], problem.v[:, length:])
+
+        def call() -> None:
+            append()
+            cache.truncate(sequence, length)
+
+        append()
+        error = problem.sample.error(cache.attend([sequence], problem.q), "bshd")
+        cache.truncate(sequence, length)
+        return Contender(name, lambda: call, error), problem.sample.tolerance
+
+    (ours, tolerance), (baseline, _) = contender("fourstroke", 32768), contender("at 32 tokens", 32)
+    return Trial(ours, tolerance, flops=0, kv_bytes=0, baseline=baseline)
+
+
+_case = functools.partial(Case, dtypes=("bfloat16",))
+
 CASES = (
-    Case("pages of 16", functools.partial(_paged, 16), Goal(speedup=0.9)),
-    Case("pages of 1", functools.partial(_paged, 1), Goal(speedup=0.7)),
-    Case("packed", _packed, Goal(speedup=1)),
-    Case("block mask", _block_mask, Goal(speedup=6)),
-    Case("top 2k of 32k", _top_k, Goal(speedup=1 / 1.3)),
+    _case("pages of 16", functools.partial(_paged, 16), Goal(speedup=0.9)),
+    _case("pages of 1", functools.partial(_paged, 1), Goal(speedup=0.7)),
+    _case("packed", _packed, Goal(speedup=1)),
+    _case("block mask", _block_mask, Goal(speedup=6)),
+    _case("top 2k of 32k", _top_k, Goal(speedup=1 / 1.3)),
+    _case("shared prefix", _shared_prefix, Goal(share=0.7)),
+    _case("append at 32k", _append, Goal(speedup=0.9)),
 )

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import fourstroke as fs
-from fourstroke._bench import dense, footprint, peers, serving
+from fourstroke._bench import dense, footprint, peers, quantized, serving
 from fourstroke._bench.rounds import Rival, Timing, time_trial
 from fourstroke._bench.trial import Case, Goal, Setting
 from fourstroke._workload import Shape
 
-CASES = (*dense.CASES, *serving.CASES)
+GROUPS = {"dense": dense.CASES, "serving": serving.CASES, "quantized": quantized.CASES}
+CASES = tuple(case for group in GROUPS.values() for case in group)
 MEMORY = "memory"
 NAMES = (*(case.name for case in CASES), MEMORY)
 
@@ -50,6 +51,7 @@ class Result:
 @dataclass(frozen=True)
 class Footprint:
     shape: Shape
+    kv_format: str | None
     extra_bytes: int
     goal_bytes: int = footprint.GOAL_BYTES
 
@@ -71,14 +73,20 @@ class Report:
 
 
 def select(patterns: Sequence[str]) -> list[str]:
-    """The names that start with any of `patterns`, whatever the letter case, with - or _ for a space."""
+    """A pattern is a group, a name, or the start of names: in any letter case, and with - or _ for a space."""
+
+    def plain(text: str) -> str:
+        return re.sub("[-_]", " ", text.lower())
 
     def matches(pattern: str) -> list[str]:
-        start = re.sub("[-_]", " ", pattern.lower())
-        exact = [name for name in NAMES if name.lower() == start]
-        if found := exact or [name for name in NAMES if name.lower().startswith(start)]:
-            return found
-        raise ValueError(f"no case starts with {pattern!r}; the cases are: {', '.join(NAMES)}")
+        found = (
+            [case.name for case in GROUPS.get(plain(pattern), ())]
+            or [name for name in NAMES if plain(name) == plain(pattern)]
+            or [name for name in NAMES if plain(name).startswith(plain(pattern))]
+        )
+        if not found:
+            raise ValueError(f"no case starts with {pattern!r}; the cases are: {', '.join(NAMES)}")
+        return found
 
     chosen = {name for pattern in patterns for name in matches(pattern)}
     return [name for name in NAMES if name in chosen or not patterns]
@@ -120,15 +128,21 @@ def run(
     report = Report(_cpu_name(), facts["isa"], facts["threads"], versions)
     cases = [case for case in CASES if case.name in names and case.needs in (None, *peer_names)]
     # The type changes least often, because the rotation is made anew for each.
-    steps = [(case, Setting(dtype, layout, peer_names)) for dtype in dtypes for case in cases for layout in layouts]
-    shapes = [footprint.causal_32k(dtype, layouts[0]) for dtype in dtypes if MEMORY in names and footprint.measurable()]
-    total = len(steps) + len(shapes)
+    steps = [
+        (case, Setting(dtype, layout, peer_names))
+        for dtype in dtypes
+        for case in cases
+        if dtype in case.dtypes
+        for layout in layouts
+    ]
+    sizings = footprint.sizings(dtypes, layouts[0]) if MEMORY in names else []
+    total = len(steps) + len(sizings)
     if total == 0:
-        raise ValueError(f"{', '.join(names)} cannot run here: a peer is missing, or Linux's count of memory")
+        raise ValueError(f"{names[0]} needs what is missing here: another --dtype, PyTorch, or Linux's count of memory")
     for number, (case, setting) in enumerate(steps, 1):
         announce(f"[{number}/{total}] {case.name}, {setting.dtype}, {setting.layout}")
         report.results.append(run_case(case, setting, rounds))
-    for number, shape in enumerate(shapes, len(steps) + 1):
-        announce(f"[{number}/{total}] {MEMORY}, {shape.dtype}, {shape.layout}")
-        report.memory.append(Footprint(shape, footprint.extra_bytes(shape)))
+    for number, (shape, kv_format) in enumerate(sizings, len(steps) + 1):
+        announce(f"[{number}/{total}] {MEMORY}, {kv_format or shape.dtype}, {shape.layout}")
+        report.memory.append(Footprint(shape, kv_format, footprint.extra_bytes(shape, kv_format)))
     return report

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from fourstroke._workload import DTYPES
+
 Call: TypeAlias = Callable[[], Any]
 
 
@@ -47,6 +49,7 @@ class Case:
     build: Callable[[Setting], Trial]
     goal: Goal = Goal()
     float32_goal: Goal | None = None
+    dtypes: tuple[str, ...] = DTYPES
     needs: str | None = None  #: A peer, without which the case is left out.
 
 

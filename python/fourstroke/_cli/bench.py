@@ -16,17 +16,20 @@ from fourstroke._cli.shape import count
 from fourstroke._workload import DTYPES
 
 _LAYOUTS = ("bshd", "bhsd")
+_VERDICTS = {True: "yes", False: "NO", None: ""}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     def several(flag: str, help: str, choices: tuple[str, ...] | None = None) -> None:
         parser.add_argument(flag, nargs="+", action="extend", choices=choices, help=help)
 
-    several("--case", f"names or their beginnings; default: all of {', '.join(suite.NAMES)}")
+    several(
+        "--case", f"{', '.join(suite.GROUPS)}, or names or their beginnings; default: all of {', '.join(suite.NAMES)}"
+    )
     several("--dtype", "default: bfloat16", (*DTYPES, "all"))
     several("--layout", "default: bshd", (*_LAYOUTS, "all"))
     several("--peers", "default: those that are installed", (*peers.PEERS, "none"))
-    parser.add_argument("--rounds", type=count, metavar="N", help="default: what fits in 2 s a case, at least 5")
+    parser.add_argument("--rounds", type=count, metavar="N", help="default: what fits in a second a case, at least 5")
     parser.add_argument("--json", action="store_true", help="print the results as JSON, not as a table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
 
@@ -76,13 +79,22 @@ def _print_report(report: suite.Report) -> None:
         rows = [_row(result) for result in report.results]
         headers = [header for header in rows[0] if any(row[header] for row in rows)]
         print_table(headers, ([row[header] for header in headers] for row in rows), text_columns=3)
-    for entry in report.memory:
-        shape = entry.shape
-        print(
-            f"\nMemory beyond inputs and output: {entry.extra_bytes / 1e6:.1f} MB (goal: under "
-            f"{entry.goal_bytes / 1e6:.0f}), causal, {shape.q_len} tokens, {shape.heads}/{shape.kv_heads} heads, "
-            f"{shape.dtype}"
-        )
+    if report.memory:
+        print("\nPeak memory beyond inputs and output, causal:\n")
+        headers = ["K and V", "heads", "queries x keys", "memory", "goal", "met"]
+        print_table(headers, map(_memory_row, report.memory), text_columns=1)
+
+
+def _memory_row(entry: suite.Footprint) -> list[str]:
+    shape = entry.shape
+    return [
+        entry.kv_format or shape.dtype,
+        f"{shape.heads}/{shape.kv_heads}",
+        f"{shape.q_len} x {shape.kv_len}",
+        f"{entry.extra_bytes / 1e6:.1f} MB",
+        f"{entry.goal_bytes / 1e6:.0f} MB",
+        _VERDICTS[entry.extra_bytes < entry.goal_bytes],
+    ]
 
 
 def _row(result: suite.Result) -> dict[str, str]:
@@ -103,7 +115,7 @@ def _row(result: suite.Result) -> dict[str, str]:
         "our baseline": f"{baseline.name} {ratio(baseline)}" if baseline else "",
         "error": f"{result.error:.1e}",
         "goal": _goal(result.goal),
-        "met": {True: "yes", False: "NO", None: ""}[result.goal_met()],
+        "met": _VERDICTS[result.goal_met()],
     }
 
 
