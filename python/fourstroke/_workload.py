@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 

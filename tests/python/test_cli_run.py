@@ -5,6 +5,8 @@ import json
 import os
 import re
 import struct
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -60,6 +62,13 @@ def test_either_format_in_and_out(source, dtype, capsys):
         np.testing.assert_array_equal(written["lse"], lse)
         assert 0 < reported_error(text) < float(np.finfo(np.float32).eps * 8 if dtype == "float32" else 2**-8)
     assert sorted(os.listdir()) == ["in.npz", "in.safetensors", "out.npz", "out.safetensors"]
+
+
+def test_a_fresh_process_knows_bfloat16():
+    save_file(layer("bfloat16"), "in.safetensors")
+    command = [sys.executable, "-m", "fourstroke", "run", os.path.abspath("in.safetensors")]
+    done = subprocess.run(command, cwd=Path(fs.__file__).parents[1], capture_output=True, text=True, check=True)
+    assert "q [2, 9, 4, 16] bfloat16" in done.stdout
 
 
 @pytest.mark.parametrize("stored", [lambda x: x.astype(np.float64), lambda x: x.astype(">f4"), np.asfortranarray])

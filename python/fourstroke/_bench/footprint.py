@@ -12,6 +12,7 @@ import numpy as np
 
 import fourstroke as fs
 from fourstroke._bench.quantized import FORMATS, Scheme
+from fourstroke._options import Format
 from fourstroke._workload import Shape
 
 GOAL_BYTES = 16_000_000
@@ -22,7 +23,7 @@ def measurable() -> bool:
     return _STATUS.exists() and "VmHWM" in _STATUS.read_text()
 
 
-def sizings(dtypes: Sequence[str], layout: str) -> list[tuple[Shape, str | None]]:
+def sizings(dtypes: Sequence[str], layout: str) -> list[tuple[Shape, Format | None]]:
     """Causal problems over 32k keys, and the format of their K and V. More heads or queries would only take longer."""
     floats = [(Shape(1, 4, 1, 32768, 32768, 128, 128, dtype, layout), None) for dtype in dtypes]
     chunk = Shape(1, 32, 8, 32, 32768, 128, 128, "bfloat16", layout)
@@ -30,7 +31,7 @@ def sizings(dtypes: Sequence[str], layout: str) -> list[tuple[Shape, str | None]
     return [*floats, *quantized] if measurable() else []
 
 
-def extra_bytes(shape: Shape, kv_format: str | None = None) -> int:
+def extra_bytes(shape: Shape, kv_format: Format | None = None) -> int:
     request = json.dumps({"shape": dataclasses.asdict(shape), "format": kv_format, "threads": fs.get_num_threads()})
     return int(subprocess.run([sys.executable, "-m", __name__, request], stdout=subprocess.PIPE, check=True).stdout)
 
@@ -39,7 +40,7 @@ def _status_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0]) * 1024
 
 
-def _measure_here(shape: Shape, kv_format: str | None) -> int:
+def _measure_here(shape: Shape, kv_format: Format | None) -> int:
     # Nothing is freed before the call: the peak so far would then hide the call's.
     q, *floats = shape.random()
     k, v = (

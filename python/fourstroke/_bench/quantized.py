@@ -11,9 +11,10 @@ from fourstroke._bench.dense import plain
 from fourstroke._bench.problem import Problem
 from fourstroke._bench.rotation import own_copies
 from fourstroke._bench.trial import Call, Case, Contender, Goal, Setting, Trial, always
+from fourstroke._options import Format
 from fourstroke._workload import Shape, Tensor
 
-FORMATS = ("int8", "q8_0", "fp8_e4m3", "mxfp8", "q4_0")
+FORMATS: tuple[Format, ...] = ("int8", "q8_0", "fp8_e4m3", "mxfp8", "q4_0")
 SHAPES = {
     "decode 8k": Shape(1, 32, 8, 1, 8192, 128, 128),
     "decode 32k": Shape(1, 32, 8, 1, 32768, 128, 128),
@@ -27,12 +28,12 @@ _FULLY_QUANTIZED_TOLERANCE = 4e-2
 
 @dataclass(frozen=True)
 class Scheme:
-    format: Any
+    format: Format
     granularity: Any = None
     symmetric: bool = True
     with_q: bool = False
 
-    def quantize(self, tensor: Tensor, role: Any, layout: Any = "bshd") -> Any:
+    def quantize(self, tensor: Tensor, role: Any, layout: Any = "bshd") -> fs.Quantized:
         return fs.quantize(
             tensor, self.format, role=role, layout=layout, granularity=self.granularity, symmetric=self.symmetric
         )
@@ -44,7 +45,7 @@ def trial(shape: Shape, scheme: Scheme, setting: Setting, baseline_dtype: str | 
     problem = Problem(shape, causal=shape.q_len > 1)
     q: Any = scheme.quantize(problem.q, "q", shape.layout) if scheme.with_q else problem.q
 
-    def quantized_caches() -> tuple[Any, Any]:
+    def quantized_caches() -> tuple[fs.Quantized, fs.Quantized]:
         return scheme.quantize(problem.k, "k", shape.layout), scheme.quantize(problem.v, "v", shape.layout)
 
     def new_call() -> Call:
@@ -62,13 +63,13 @@ def trial(shape: Shape, scheme: Scheme, setting: Setting, baseline_dtype: str | 
     return Trial(ours, tolerance, problem.flops(), kv_bytes, baseline=plain(floats, floats.shape.dtype))
 
 
-def _case(format: str, shape: str, goal: Goal) -> Case:
+def _case(format: Format, shape: str, goal: Goal) -> Case:
     return Case(
         f"{format} {shape}", functools.partial(trial, SHAPES[shape], Scheme(format)), goal, dtypes=("bfloat16",)
     )
 
 
-def _goals(format: str) -> dict[str, Goal]:
+def _goals(format: Format) -> dict[str, Goal]:
     if format in ("int8", "q8_0"):
         decode = Goal(share=0.6, speedup=1)
         return {

@@ -107,7 +107,7 @@ def _top_k(setting: Setting) -> Trial:
     return Trial(ours, sample.tolerance, dense.flops(), dense.kv_bytes(), baseline=plain(dense, "dense on 2k"))
 
 
-def _cache_for(k: Tensor, pages: int) -> Any:
+def _cache_for(k: Tensor, pages: int) -> fs.KVCache:
     return fs.KVCache(pages=pages, page_size=_PAGE_SIZE, kv_heads=k.shape[2], head_dim=k.shape[3], dtype=k.dtype.name)
 
 
