@@ -22,14 +22,21 @@ def _numpy_dtype(name: str) -> Any:
     return np.sctypeDict.get(name) or getattr(importlib.import_module("ml_dtypes"), name)
 
 
-def _torch_of(array: object) -> Any:
+def torch_of(array: object) -> Any:
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(array, torch.Tensor) else None
 
 
+def refuse_tangent(torch: Any, name: str, tensor: Any) -> None:
+    """PyTorch would take a result without a tangent to have a derivative of zero."""
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a forward-mode tangent; Fourstroke gives reverse-mode gradients only")
+
+
 def exported(name: str, array: Any, writable: bool) -> object:
     """Anything but a NumPy array, as a DLPack capsule, a DLPack producer or a NumPy array."""
-    if torch := _torch_of(array):
+    if torch := torch_of(array):
         if not array.is_cpu:
             raise ValueError(f"{name} is on device {array.device}; expected the CPU: use {name}.cpu()")
         if array.requires_grad and torch.is_grad_enabled():
@@ -38,6 +45,9 @@ def exported(name: str, array: Any, writable: bool) -> object:
             )
         if array.layout is not torch.strided or array.is_nested or array.is_neg():
             raise TypeError(f"{name} is a sparse, nested or lazily negated tensor; expected a plain strided one")
+        refuse_tangent(torch, name, array)
+        if writable:  # so that autograd notices if it had saved the old values
+            torch.autograd.graph.increment_version(array)
         # Ten times faster than Tensor.__dlpack__, which a tiny call would feel.
         return torch.utils.dlpack.to_dlpack(array)
     if hasattr(array, "__dlpack__"):
@@ -49,7 +59,7 @@ def exported(name: str, array: Any, writable: bool) -> object:
 
 
 def empty(like: Any, shape: list[int], dtype: str) -> object:
-    if torch := _torch_of(like):
+    if torch := torch_of(like):
         return like.new_empty(shape, dtype=getattr(torch, dtype))
     return np.empty(shape, _numpy_dtype(dtype))
 

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, Unpack, cast, overload
+
+import numpy as np
 
 from fourstroke import _core
+from fourstroke._arrays import torch_of
 from fourstroke._options import Array, ArrayLike, Format, Layout, Options
 
 
@@ -56,6 +59,8 @@ def attention(
     block_mask: ArrayLike | None = None,
     block_size: tuple[int, int] | None = None,
     indices: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    seed: int | None = None,
     out: Array | None = None,
     out_format: Format | None = None,
     return_lse: bool = False,
@@ -64,7 +69,8 @@ def attention(
     """softmax(scale * q k^T) v, with the array type, dtype and layout of q. Inputs are never copied.
 
     Query head h reads KV head h // (Hq / Hkv). All restrictions intersect; a row that sees no key gives zeros.
-    Any of q, k and v may be a Quantized.
+    Any of q, k and v may be a Quantized. With PyTorch tensors, autograd gives the gradients of q, k, v, an additive
+    mask and sinks, through both the result and the lse.
 
     Args:
         layout: "bshd", "bhsd", or "thd" for packed sequences.
@@ -83,6 +89,9 @@ def attention(
         block_table: [B, pages]; the batch axis of k and v then counts pages.
         block_mask, block_size: Boolean, broadcasts to [B, Hq, row blocks, key blocks]; (rows, keys) of one block.
         indices: [B, Sq, n] ("thd": [T, n]); the only keys that each query sees. Negative entries are unused.
+        dropout_p: The chance that a weight is dropped; the others grow by 1 / (1 - dropout_p).
+        seed: Chooses what is dropped. By default it is drawn from PyTorch's generator for its tensors, and from
+            NumPy's global one for other arrays.
         out: An array to write the result into.
         out_format: Return a Quantized in this format, with scales for each row.
         return_lse: Also return each row's log-sum-exp: float32, [B, Hq, Sq] ("thd": [Hq, T]).
@@ -93,6 +102,13 @@ def attention(
     """
     options = dict(locals())
     del options["q"], options["k"], options["v"], options["out"], options["return_lse"]
+    options["dropout_p"] = dropout_p or None
+    if torch_of(q):
+        import fourstroke._autograd as autograd  # here, because it imports PyTorch
+
+        return autograd.attention(cast(Any, q), k, v, out, return_lse, options)
+    if dropout_p and seed is None:
+        options["seed"] = int(np.random.randint(2**63 - 1, dtype=np.int64))
     return _core.attention(q, k, v, out, return_lse, options)
 
 

@@ -6,6 +6,18 @@ version: str
 def attention(
     q: object, k: object, v: object, out: object, return_lse: bool, options: Mapping[str, object], /
 ) -> Any: ...
+def attention_backward(
+    q: object,
+    k: object,
+    v: object,
+    out: object,
+    lse: object,
+    d_out: object,
+    d_lse: object,
+    want_mask: bool,
+    options: Mapping[str, object],
+    /,
+) -> tuple[Any, Any, Any, Any, Any]: ...
 def merge(outs: list[Any], lses: list[Any], layout: str, /) -> tuple[Any, Any]: ...
 def plan(
     q: object, k: object, v: object, target: str | None, overrides: dict[str, str], options: Mapping[str, object], /

@@ -45,3 +45,5 @@ class CacheOptions(ScoreOptions, total=False):
 
 class Options(StorageOptions, total=False):
     scale: float | None
+    dropout_p: float
+    seed: int | None

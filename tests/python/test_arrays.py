@@ -166,7 +166,7 @@ def test_a_gradient_is_never_dropped_silently(torch):
     q, k, v = map(torch.from_numpy, qkv())
     expected = fs.attention(q, k, v)
     with pytest.raises(ValueError, match="k requires a gradient"):
-        fs.attention(q, k.requires_grad_(), v)
+        fs.attention(q.numpy(), k.requires_grad_(), v)
     with torch.no_grad():
         assert torch.equal(fs.attention(q, k, v), expected)
 

@@ -1,0 +1,125 @@
+"""The two passes as PyTorch operators, which autograd differentiates and torch.compile traces."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fourstroke import _core
+
+#: Options that the operators take as optional tensors. The first two have gradients.
+TENSORS = (
+    "mask",
+    "sinks",
+    "alibi_slopes",
+    "kv_lens",
+    "kv_starts",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "block_table",
+    "block_mask",
+    "indices",
+    "q_offsets",
+    "seed",  # in a tensor, so that a compiled graph draws a new one on each run
+)
+SCALARS = {
+    "layout": "str",
+    "backend": "str",
+    "causal": "bool",
+    "scale": "float",
+    "softcap": "float",
+    "dropout_p": "float",
+    "q_offset": "SymInt",
+    "window_left": "SymInt",
+    "window_right": "SymInt",
+    "keep_first": "SymInt",
+    "chunk": "SymInt",
+    "block_size": "SymInt[]",
+}
+OPTIONS = (*TENSORS, *SCALARS)
+_SCHEMA = ", ".join(f"{SCALARS.get(name, 'Tensor')}? {name}" for name in OPTIONS)
+
+
+def _keywords(values: tuple[Any, ...]) -> dict[str, Any]:
+    """The options as the extension takes them."""
+    options = dict(zip(OPTIONS, values, strict=True))
+    options["window"] = options.pop("window_left"), options.pop("window_right")
+    if (offsets := options.pop("q_offsets")) is not None:
+        options["q_offset"] = offsets
+    if options["seed"] is not None:
+        options["seed"] = options["seed"].item()
+    return options
+
+
+@torch.library.custom_op(
+    "fourstroke::attention", mutates_args=(), schema=f"(Tensor q, Tensor k, Tensor v, {_SCHEMA}) -> (Tensor, Tensor)"
+)
+def forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
+    with torch.no_grad():
+        return _core.attention(q, k, v, None, True, _keywords(options))
+
+
+@forward.register_fake
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    rows = list(q.shape[:-1])
+    out = q.new_empty([*rows, v.shape[-1]])
+    if options[OPTIONS.index("layout")] not in ("bhsd", "BNSD"):
+        rows[-2:] = rows[-1], rows[-2]
+    return out, q.new_empty(rows, dtype=torch.float32)
+
+
+@torch.library.custom_op(
+    "fourstroke::attention_backward",
+    mutates_args=(),
+    schema="(Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, bool want_mask, "
+    f"{_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+    want_mask: bool,
+    *options: Any,
+) -> Any:
+    """The gradients of q, k, v, mask and sinks. An operator cannot return None, so an absent one is empty."""
+    with torch.no_grad():
+        gradients = _core.attention_backward(q, k, v, out, lse, d_out, d_lse, want_mask, _keywords(options))
+    return tuple(lse.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+@backward.register_fake
+def _backward_shapes(*arguments: Any) -> tuple[Tensor, ...]:
+    q, k, v, _, lse, _, _, want_mask, mask, sinks, *_ = arguments
+    d_mask = lse.new_empty(mask.shape if want_mask else 0)
+    d_sinks = lse.new_empty(0 if sinks is None else sinks.shape)
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), d_mask, d_sinks
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    tensors = 3 + len(TENSORS)
+    ctx.save_for_backward(*output, *inputs[:tensors])
+    ctx.scalars = inputs[tensors:]
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, q, k, v, *tensors = ctx.saved_tensors
+    if d_out is None:
+        d_out = out.new_zeros(()).expand_as(out)
+    wanted = ctx.needs_input_grad
+    if any(wanted[5:]):
+        raise ValueError("an option other than mask and sinks requires a gradient, which attention does not give")
+    gradients = backward(q, k, v, out, lse, d_out, d_lse, wanted[3], *tensors, *ctx.scalars)
+    return tuple(gradients[index] if want else None for index, want in enumerate(wanted))
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+    raise NotImplementedError("Fourstroke's attention has no second derivative (double backward)")
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_autograd(_refuse_second_derivative)
