@@ -20,15 +20,18 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(fourstroke STATIC
   src/api/attention.cpp
   src/api/backends.cpp
+  src/api/backward.cpp
   src/api/call.cpp
   src/api/merge.cpp
   src/api/quantize.cpp
   src/core/checks.cpp
   src/core/encoded.cpp
+  src/core/gradients.cpp
   src/core/memory.cpp
   src/core/operands.cpp
   src/core/problem.cpp
   src/core/sequences.cpp
+  src/plan/cpu/backward_plan.cpp
   src/plan/cpu/plan.cpp
   src/plan/cpu/report.cpp
   src/reference/reference.cpp

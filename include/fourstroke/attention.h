@@ -49,10 +49,12 @@ struct Options {
   std::optional<Tensor> block_table{};  ///< [B, pages]; the batch axis of k and v then counts pages.
   std::optional<Tensor> block_mask{};   ///< Boolean; broadcasts to [B, Hq, row blocks, key blocks].
   std::optional<BlockSize> block_size{};
-  std::optional<Tensor> indices{};     ///< [B, Sq, n] (thd: [T, n]): the only keys a query sees; negative = unused.
-  std::optional<Format> out_format{};  ///< Quantizes each row of the result, as quantize() does for Role::q.
-  std::string backend = "auto";        ///< Or a name from info().backends.
-  Executor* executor = nullptr;        ///< Default: OpenMP.
+  std::optional<Tensor> indices{};  ///< [B, Sq, n] (thd: [T, n]): the only keys a query sees; negative = unused.
+  double dropout_p = 0;
+  std::optional<std::uint64_t> seed{};  ///< Needed with dropout_p. The same seed drops the same weights.
+  std::optional<Format> out_format{};   ///< Quantizes each row of the result, as quantize() does for Role::q.
+  std::string backend = "auto";         ///< Or a name from info().backends.
+  Executor* executor = nullptr;         ///< Default: OpenMP.
 };
 
 struct Outputs {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "fourstroke/attention.h"
+#include "fourstroke/backward.h"
 #include "fourstroke/kv_cache.h"
 #include "fourstroke/mla.h"
 #include "fourstroke/quantize.h"

@@ -27,6 +27,36 @@ nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::
   return results.to_python();
 }
 
+nb::tuple differentiate(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse, nb::handle d_out,
+                        nb::handle d_lse, bool with_mask, const nb::dict& keywords) {
+  Arrays arrays;
+  const Options options = read_options(keywords, arrays);
+  const Tensor queries = arrays.read("q", q);
+  const Tensor keys = arrays.read("k", k);
+  const Tensor values = arrays.read("v", v);
+  const ForwardResults forward{arrays.read("out", out), arrays.read("lse", lse), arrays.read("d_out", d_out),
+                               d_lse.is_none() ? std::nullopt : std::optional(arrays.read("d_lse", d_lse))};
+  if (with_mask && !options.mask) fail("the gradient of the mask is asked for, but there is no mask");
+  nb::list results;
+  const auto gradient = [&](const Tensor& input, DType dtype) {
+    const nb::object array = new_array(q, Shape(input), dtype);
+    results.append(array);
+    return arrays.write("a gradient", array);
+  };
+  const auto optional = [&](const std::optional<Tensor>& input) {
+    if (!input) results.append(nb::none());
+    return input ? std::optional(gradient(*input, DType::float32)) : std::nullopt;
+  };
+  const Gradients gradients{gradient(queries, queries.dtype), gradient(keys, keys.dtype),
+                            gradient(values, values.dtype), optional(with_mask ? options.mask : std::nullopt),
+                            optional(options.sinks)};
+  {
+    const nb::gil_scoped_release unlocked;
+    attention_backward(queries, keys, values, forward, gradients, options);
+  }
+  return nb::tuple(results);
+}
+
 nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle layout_name) {
   Arrays arrays;
   std::vector<Tensor> out_tensors;
@@ -61,6 +91,7 @@ std::pair<std::string, std::string> describe_plan(nb::handle q, nb::handle k, nb
 void bind_attention(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("attention", attend, any, any, any, any, any, nb::arg());
+  module.def("attention_backward", differentiate, any, any, any, any, any, any, any, nb::arg(), nb::arg());
   module.def("merge", merge_results, nb::arg(), nb::arg(), any);
   module.def("plan", describe_plan, any, any, any, any, nb::arg(), nb::arg());
 }

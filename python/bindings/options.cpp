@@ -56,6 +56,10 @@ void read_option(const char* name, nb::handle value, Options& options, Arrays& a
     options.softcap = read_number(name, value);
   } else if (key == "out_format") {
     options.out_format = read_format(name, value);
+  } else if (key == "dropout_p") {
+    options.dropout_p = read_number(name, value);
+  } else if (key == "seed") {
+    options.seed = read_integer(name, value);
   } else if (key == "chunk") {
     options.chunk = read_integer(name, value);
   } else if (key == "q_offset" && nb::isinstance<nb::int_>(value)) {

@@ -32,11 +32,22 @@ std::span<const Backend> backends() {
   return table;
 }
 
+void check_accepts(const Backend& backend, const Problem& problem) {
+  const std::string reason = backend.refusal(problem);
+  if (!reason.empty()) problem.dtype == DType::float64 ? fail<TypeError>(reason) : fail(reason);
+}
+
+void check_available(const Backend& backend) {
+  if (!backend.info.unavailable.empty())
+    fail("backend '", backend.info.name, "' cannot run here: ", backend.info.unavailable);
+}
+
 const Backend& backend_named(std::string_view name) {
   return find("backend", name, "auto", [](const Backend& backend) { return backend.info.name; });
 }
 
 const Backend& host_backend(const Options& options, const char* feature) {
+  if (options.dropout_p != 0) fail(feature, " does not combine with dropout_p: it is for inference");
   const Backend& backend = backend_named(options.backend);
   if (!backend.target.starts_with("cpu") && (backend.target != "reference" || options.out_format)) {
     fail(feature, " with these options runs only on the CPU's paths; the backend is '", options.backend, "'");

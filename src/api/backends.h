@@ -10,6 +10,10 @@ namespace fourstroke {
 
 std::span<const Backend> backends();
 
+void check_accepts(const Backend& backend, const Problem& problem);
+/// Any backend can be planned for; not all can run.
+void check_available(const Backend& backend);
+
 /// "auto" and "cpu" stand for the default CPU path.
 const Backend& backend_named(std::string_view name);
 /// For a feature that hands float32 from step to step, which only the CPU's paths and the reference take.

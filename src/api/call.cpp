@@ -24,10 +24,7 @@ Executor& executor_of(const Options& options) {
 
 Call::Call(Problem problem, const Backend& backend, Executor& executor, const Overrides& overrides)
     : problem_(std::move(problem)), backend_(backend), executor_(executor) {
-  if (const std::string reason = backend.refusal(problem_); !reason.empty()) {
-    if (problem_.dtype == DType::float64) fail<TypeError>(reason);
-    fail(reason);
-  }
+  check_accepts(backend, problem_);
   plan_ = backend.plan(problem_, overrides, std::max(executor.workers(), 1));
 }
 
@@ -35,9 +32,7 @@ Call::Call(const Operand& q, const Operand& k, const Operand& v, const Options& 
     : Call(make_problem(q, k, v, options), backend_named(options.backend), executor_of(options)) {}
 
 void Call::run(const Operands& operands, std::span<std::byte> workspace) const {
-  if (!backend_.info.unavailable.empty()) {
-    fail("backend '", backend_.info.name, "' cannot run here: ", backend_.info.unavailable);
-  }
+  check_available(backend_);
   if (workspace.size() < plan_->workspace_bytes()) {
     fail("workspace has ", workspace.size(), " bytes; expected at least ", plan_->workspace_bytes());
   }

@@ -61,6 +61,11 @@ void read_score_rules(Problem& problem, const Options& options) {
   if (options.softcap && !(problem.softcap >= Limits::min() && problem.softcap <= Limits::max())) {
     fail("softcap is ", problem.softcap, "; expected a positive, finite float32, or none");
   }
+  if (!(options.dropout_p >= 0 && options.dropout_p <= 1))
+    fail("dropout_p is ", options.dropout_p, "; expected 0 to 1");
+  if (options.dropout_p > 0 && !options.seed)
+    fail("dropout_p is ", options.dropout_p, " but there is no seed; expected one");
+  problem.dropout = {options.dropout_p, options.seed.value_or(0)};
   if (const auto& slopes = options.alibi_slopes) {
     check_float("alibi_slopes", *slopes);
     problem.alibi_slopes = broadcast_view("alibi_slopes", *slopes, {problem.batch(), problem.heads}, "[B, Hq]");

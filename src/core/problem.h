@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/checks.h"
+#include "core/dropout.h"
 #include "core/encoded.h"
 #include "fourstroke/attention.h"
 
@@ -41,7 +42,8 @@ struct Problem {
   bool causal = false;
   int64_t window_left = kOpen, window_right = kOpen;
   int64_t keep_first = 0;
-  int64_t chunk = 0;   ///< 0: none.
+  int64_t chunk = 0;  ///< 0: none.
+  Dropout dropout;
   Table mask;          ///< [batch, head, query, key]
   Table alibi_slopes;  ///< [batch, head]
   Table sinks;         ///< [head]

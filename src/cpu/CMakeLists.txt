@@ -1,5 +1,5 @@
-target_sources(fourstroke PRIVATE backend.cpp ceilings.cpp coverage.cpp cpu_quota.cpp isa.cpp key_walk.cpp
-               quantizer.cpp threads.cpp)
+target_sources(fourstroke PRIVATE backend.cpp backward.cpp ceilings.cpp coverage.cpp cpu_quota.cpp isa.cpp
+               key_walk.cpp quantizer.cpp threads.cpp)
 
 # Lets a target include the kernels as one instruction set sees them. See simd/target.h.
 function(fourstroke_use_isa target isa)

@@ -1,5 +1,6 @@
 #include "cpu/backend.h"
 
+#include "cpu/backward.h"
 #include "cpu/parallel.h"
 #include "plan/cpu/workspace.h"
 
@@ -51,10 +52,13 @@ Backend backend(const Isa& isa) {
       .info = {std::string("cpu:") + isa.name, isa.verified, isa.supported ? "" : "this CPU lacks its instructions"},
       .target = std::string("cpu:") + isa.name,
       .refusal = refusal,
-      .plan = [&isa](const Problem& problem, const Overrides& overrides, int workers) {
-        const Chip chip{isa.name, isa.kernels->lanes, workers};
-        return std::make_unique<CpuPlan>(*isa.kernels, make_plan(problem, chip, overrides));
-      }};
+      .plan =
+          [&isa](const Problem& problem, const Overrides& overrides, int workers) {
+            const Chip chip{isa.name, isa.kernels->lanes, workers};
+            return std::make_unique<CpuPlan>(*isa.kernels, make_plan(problem, chip, overrides));
+          },
+      .backward = [&isa](const Problem& problem, const BackwardOperands& operands,
+                         Executor& executor) { run_backward(*isa.kernels, problem, operands, executor); }};
 }
 
 }  // namespace fourstroke::cpu

@@ -51,11 +51,14 @@ struct Merge {
   MutableTable lse;
 };
 
+struct BackwardTask;
+
 struct Kernels {
   int lanes;
   void (*few_rows)(const Task&);
   void (*many_rows)(const Task&);
   void (*integer_rows)(const Task&);
+  void (*backward)(const BackwardTask&);
   void (*merge_parts)(const Task&);
   /// Tokens are numbered through the whole batch.
   void (*merge_tokens)(const Merge&, Range tokens);
@@ -63,6 +66,7 @@ struct Kernels {
   void (*encode_row)(const float* from, const Output&, Slot, int64_t head, std::optional<ScaleRule> own_scales);
   void (*cover_row)(const float* row, int64_t width, float* low, float* high);
   void (*project)(const Projection&, float* scratch);
+  float (*dot)(const float* a, const float* b, int64_t count);
   /// The ceilings that benchmarks compare with. Each returns a value that depends on all of its work.
   float (*spin_fma)(int64_t flops);
   float (*read_memory)(std::span<const std::byte> memory);

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "core/operands.h"
+#include "core/gradients.h"
 
 namespace fourstroke {
 
@@ -27,6 +27,8 @@ struct Backend {
   /// Why it does not take the problem; empty if it does.
   std::function<std::string(const Problem&)> refusal;
   std::function<std::unique_ptr<BackendPlan>(const Problem&, const Overrides&, int workers)> plan;
+  /// Empty if it offers no gradients.
+  std::function<void(const Problem&, const BackwardOperands&, Executor&)> backward{};
 };
 
 }  // namespace fourstroke

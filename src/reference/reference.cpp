@@ -16,8 +16,11 @@ struct Row {
 };
 
 struct Score {
+  int64_t key;
   Slot slot;
   double value;
+  double slope;  ///< Of the soft cap.
+  double kept;   ///< What dropout multiplies the weight by.
 };
 
 int64_t chunk_of(int64_t position, int64_t chunk) {
@@ -54,6 +57,7 @@ std::vector<Score> visible_scores(const Problem& problem, const Operands& operan
   for (int64_t n = 0; n < problem.indices_per_query; ++n)
     chosen.insert(problem.indices.index(row.batch, query.token, n));
 
+  const DropoutStream stream = problem.dropout.stream(row.batch, row.head, row.query);
   std::vector<Score> scores;
   for (int64_t key = sequence.valid_keys.begin; key < sequence.valid_keys.end; ++key) {
     const double added = bias(problem, row, key);
@@ -63,34 +67,102 @@ std::vector<Score> visible_scores(const Problem& problem, const Operands& operan
     for (int64_t d = 0; d < problem.head_dim; ++d)
       score += q[d] * read_value(operands.k, slot, row.head / problem.group, d);
     score *= problem.scale;
-    if (problem.softcap != 0) score = problem.softcap * std::tanh(score / problem.softcap);
-    if (score + added != kHidden) scores.push_back({slot, score + added});
+    const double tangent = problem.softcap != 0 ? std::tanh(score / problem.softcap) : 0;
+    if (problem.softcap != 0) score = problem.softcap * tangent;
+    const bool kept = stream.draw(static_cast<std::uint32_t>(key)) >= problem.dropout.threshold();
+    if (score + added == kHidden) continue;
+    scores.push_back({key, slot, score + added, 1 - tangent * tangent, kept ? problem.dropout.gain() : 0});
   }
   return scores;
 }
 
-void attend_row(const Problem& problem, const Operands& operands, const Row& row) {
-  const std::vector<Score> scores = visible_scores(problem, operands, row);
+struct Softmax {
+  std::vector<Score> scores;  ///< With their weights in place of their values.
+  double sink_weight = 0, lse = kHidden;
+};
+
+Softmax softmax(const Problem& problem, const Operands& operands, const Row& row) {
+  Softmax result{visible_scores(problem, operands, row)};
   const double sink = problem.sinks ? problem.sinks.number(row.head) : kHidden;
   double max = sink;
-  for (const Score& score : scores) max = std::max(max, score.value);
-
+  for (const Score& score : result.scores) max = std::max(max, score.value);
   double sum = sink == kHidden ? 0 : std::exp(sink - max);
+  for (Score& score : result.scores) sum += score.value = std::exp(score.value - max);
+  for (Score& score : result.scores) score.value /= sum;
+  result.sink_weight = sink == kHidden ? 0 : std::exp(sink - max) / sum;
+  result.lse = max + std::log(sum);
+  return result;
+}
+
+void write_row(const double* values, const MutableHeads& tensor, Slot slot, int64_t head) {
+  for (int64_t d = 0; d < tensor.width; ++d)
+    write_float(tensor.row(slot, head) + d * tensor.dim_stride, tensor.dtype, values[d]);
+}
+
+void attend_row(const Problem& problem, const Operands& operands, const Row& row) {
+  const Softmax weights = softmax(problem, operands, row);
   std::vector<double> out(problem.v_head_dim);
-  for (const Score& score : scores) {
-    const double weight = std::exp(score.value - max);
-    sum += weight;
+  for (const Score& weight : weights.scores) {
     for (int64_t d = 0; d < problem.v_head_dim; ++d) {
-      out[d] += weight * read_value(operands.v, score.slot, row.head / problem.group, d);
+      out[d] += weight.value * weight.kept * read_value(operands.v, weight.slot, row.head / problem.group, d);
     }
   }
-
   const int64_t token = problem.sequences[row.batch].q_begin + row.query;
-  std::byte* target = operands.out.row(row.batch, token, row.head);
-  for (int64_t d = 0; d < problem.v_head_dim; ++d) {
-    write_float(target + d * operands.out.dim_stride, operands.out.dtype, scores.empty() ? 0 : out[d] / sum);
+  write_row(out.data(), operands.out, {row.batch, token}, row.head);
+  if (operands.lse) write_float(operands.lse.at(row.batch, row.head, token), DType::float32, weights.lse);
+}
+
+/// Writes the row's dQ and adds to the rest. dk and dv have a row for each key of the sequence.
+void differentiate_row(const Problem& problem, const BackwardOperands& operands, const Row& row, double* dk,
+                       double* dv) {
+  const Operands& inputs = operands.inputs;
+  const Softmax weights = softmax(problem, inputs, row);
+  const Slot query{row.batch, problem.sequences[row.batch].q_begin + row.query};
+  const int64_t kv_head = row.head / problem.group;
+  const auto add = [](std::byte* sum, double value) { write_float(sum, DType::float32, read<float>(sum) + value); };
+
+  std::vector<double> d_weights;
+  double delta = operands.d_lse ? -operands.d_lse.number(row.batch, row.head, query.token) : 0;
+  for (const Score& weight : weights.scores) {
+    double& d_weight = d_weights.emplace_back();
+    for (int64_t d = 0; d < problem.v_head_dim; ++d) {
+      const double d_out = weight.kept * read_value(operands.d_out, query, row.head, d);
+      d_weight += d_out * read_value(inputs.v, weight.slot, kv_head, d);
+      dv[weight.key * problem.v_head_dim + d] += weight.value * d_out;
+    }
+    delta += weight.value * d_weight;
   }
-  if (operands.lse) write_float(operands.lse.at(row.batch, row.head, token), DType::float32, max + std::log(sum));
+  std::vector<double> dq(problem.head_dim);
+  for (std::size_t n = 0; n < d_weights.size(); ++n) {
+    const Score& weight = weights.scores[n];
+    const double d_score = weight.value * (d_weights[n] - delta);
+    if (operands.d_mask) add(operands.d_mask.at(row.batch, row.head, row.query, weight.key), d_score);
+    for (int64_t d = 0; d < problem.head_dim; ++d) {
+      const double d_product = d_score * weight.slope * problem.scale;
+      dq[d] += d_product * read_value(inputs.k, weight.slot, kv_head, d);
+      dk[weight.key * problem.head_dim + d] += d_product * read_value(inputs.q, query, row.head, d);
+    }
+  }
+  write_row(dq.data(), operands.dq, query, row.head);
+  if (operands.d_sinks) add(operands.d_sinks.at(row.head), -weights.sink_weight * delta);
+}
+
+void differentiate(const Problem& problem, const BackwardOperands& operands, Executor& /*executor*/) {
+  for (int64_t batch = 0; batch < problem.batch(); ++batch) {
+    const Range keys = problem.sequences[batch].valid_keys;
+    for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
+      std::vector<double> dk(keys.end * problem.head_dim);
+      std::vector<double> dv(keys.end * problem.v_head_dim);
+      for (int64_t row = 0; row < problem.sequences[batch].q_len * problem.group; ++row) {
+        const int64_t head = kv_head * problem.group + row % problem.group;
+        differentiate_row(problem, operands, {batch, row / problem.group, head}, dk.data(), dv.data());
+      }
+      for (int64_t key = keys.begin; key < keys.end; ++key) {
+        write_row(&dk[key * problem.head_dim], operands.dk, problem.slot(batch, key), kv_head);
+        write_row(&dv[key * problem.v_head_dim], operands.dv, problem.slot(batch, key), kv_head);
+      }
+    }
+  }
 }
 
 class ReferencePlan final : public BackendPlan {
@@ -127,7 +199,8 @@ Backend backend() {
               [](const Problem& problem) {
                 return problem.out_format ? "backend 'reference' has no out_format; quantize its result" : "";
               },
-          .plan = [](const Problem&, const Overrides&, int) { return std::make_unique<ReferencePlan>(); }};
+          .plan = [](const Problem&, const Overrides&, int) { return std::make_unique<ReferencePlan>(); },
+          .backward = differentiate};
 }
 
 }  // namespace fourstroke::reference

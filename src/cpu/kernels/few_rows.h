@@ -114,6 +114,19 @@ class FewRows {
     if (group.width == 4) exponentiate<4>(group, padded);
     if (group.width == 2) exponentiate<2>(group, padded);
     if (group.width == 1) exponentiate<1>(group, padded);
+    if (task_.problem.dropout) apply_dropout(group, block.keys_at({0, block.count}));
+  }
+
+  void apply_dropout(const Group& group, std::span<const int32_t> keys) const {
+    const Dropout& dropout = task_.problem.dropout;
+    const auto gain = static_cast<float>(dropout.gain());
+    for (int64_t n = 0; n < group.rows; ++n) {
+      const Row row = task_.row(group.kv_head, group.row(n));
+      const DropoutStream stream = dropout.stream(task_.item.sequence, row.head, row.query);
+      for (int64_t key = 0; key < std::ssize(keys); ++key) {
+        group.weights[key * group.width + n] *= stream.draw(keys[key]) >= dropout.threshold() ? gain : 0;
+      }
+    }
   }
 
   template <int Rows>

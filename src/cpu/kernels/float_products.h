@@ -41,6 +41,9 @@ class FloatProducts {
                       : widen_block(block, operands.v, task_.buffer(&ScratchLayout::values));
   }
 
+  [[nodiscard]] Matrix keys() const { return keys_; }
+  [[nodiscard]] Matrix values() const { return values_; }
+
   void score(Range live, const float* queries, float* scores, PacedPrefetch& ahead) const {
     multiply_keys(keys_.from_row(live.begin), live.size(), queries, scores, ahead);
   }

@@ -1,4 +1,5 @@
 // Compiled once for each instruction set.
+#include "cpu/kernels/backward.h"
 #include "cpu/kernels/ceilings.h"
 #include "cpu/kernels/few_rows.h"
 #include "cpu/kernels/integer_products.h"
@@ -12,12 +13,14 @@ const Kernels kKernels{kLanes,
                        few_rows,
                        many_rows<FloatProducts>,
                        many_rows<IntegerProducts>,
+                       backward,
                        merge_parts,
                        merge_tokens,
                        decode_row,
                        encode_row,
                        cover_row,
                        project,
+                       dot,
                        spin_fma,
                        read_memory};
 

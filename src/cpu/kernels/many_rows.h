@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cpu/coverage.h"
-#include "cpu/kernels/bias.h"
 #include "cpu/kernels/float_products.h"
+#include "cpu/kernels/panel_scores.h"
 #include "cpu/kernels/results.h"
 #include "cpu/kernels/softmax.h"
 
@@ -76,30 +76,15 @@ class ManyRows {
     if (const double cap = task_.problem.softcap; cap != 0) {
       apply_softcap(scores, live.size() * kPanelRows, static_cast<float>(cap));
     }
-    if (!edge.empty()) apply_bias(panel.rows, block.keys_at(edge), scores + (edge.begin - live.begin) * kPanelRows);
+    if (!edge.empty()) {
+      met_edge_ = true;
+      apply_panel_bias(task_, panel.rows, block.keys_at(edge), scores + (edge.begin - live.begin) * kPanelRows);
+    }
     online_softmax<2>(scores, live.size() * kPanelRows, tile.weights, {panel.row_max, panel.row_sum, tile.rescale});
+    if (task_.problem.dropout) apply_panel_dropout(task_, panel.rows, block.keys_at(live), tile.weights);
 
     // C2 and V2: O = O * rescale + P V
     products_.accumulate(block, live, tile, careful && !edge.empty(), panel.accumulators, ahead);
-  }
-
-  void apply_bias(Range rows, std::span<const int32_t> keys, float* scores) {
-    met_edge_ = true;
-    float* bias = task_.buffer(&ScratchLayout::bias);
-    for (int64_t n = 0; n < kPanelRows; ++n) {
-      fill_bias(task_, task_.row(kv_head_, std::min(rows.begin + n, rows.end - 1)), keys, bias + n * kBiasPitch);
-    }
-    for (int64_t first = 0; first < std::ssize(keys); first += kLanes) {
-      for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
-        Vec columns[kLanes];
-        load_transposed(bias + lane * kBiasPitch + first, kBiasPitch, columns);
-        FOURSTROKE_UNROLL
-        for (int n = 0; n < kLanes; ++n) {
-          float* score = scores + (first + n) * kPanelRows + lane;
-          if (first + n < std::ssize(keys)) store(score, add_bias(load(score), columns[n]));
-        }
-      }
-    }
   }
 
   template <class Byte>
@@ -109,13 +94,12 @@ class ManyRows {
       prefetch_bytes(tensor.row(task_.slot(row), row.head), tensor.encoding.bytes(tensor.width));
   }
 
-  /// Spare lanes repeat the last row.
   void pack_queries(const Panel& panel) const {
     const int64_t pitch = row_pitch(task_.problem.head_dim);
     float* rows = task_.buffer(&ScratchLayout::rows);
     for (int64_t n = 0; n < kPanelRows; ++n) {
       prefetch(task_.operands.q, panel.rows.begin + n + kRowsAhead);
-      const Row row = task_.row(kv_head_, std::min(panel.rows.begin + n, panel.rows.end - 1));
+      const Row row = lane_row(task_, panel.rows, n);
       products_.load_query(task_.slot(row), row.head, rows + n * pitch);
     }
     products_.pack_queries({rows, pitch, task_.problem.head_dim}, panel.queries);

@@ -10,6 +10,16 @@ namespace fourstroke::cpu {
 /// Two cache lines, which hardware prefetches as a pair: workers then never share one.
 inline constexpr int64_t kWorkspaceAlignment = 128;
 
+/// Hands out the byte offsets of consecutive buffers.
+class ScratchCutter {
+ public:
+  int64_t take(int64_t words) { return std::exchange(used_, used_ + round_up(4 * words, kWorkspaceAlignment)); }
+  [[nodiscard]] int64_t used() const { return used_; }
+
+ private:
+  int64_t used_ = 0;
+};
+
 inline void lay_out_workspace(const Problem& problem, int64_t partial_floats, Plan& plan) {
   int64_t rows = 0;
   int64_t group_rows = 0;  // The few-row kernel holds the scores of all its rows at once.
@@ -25,20 +35,19 @@ inline void lay_out_workspace(const Problem& problem, int64_t partial_floats, Pl
   const int64_t v_pitch = row_pitch(problem.v_head_dim);
   const int64_t panel = plan.chip.panel_rows();
 
-  int64_t used = 0;
-  const auto take = [&](int64_t words) { return std::exchange(used, used + round_up(4 * words, kWorkspaceAlignment)); };
-  plan.scratch = {.queries = take(rows * q_pitch),
-                  .accumulators = take(rows * v_pitch),
-                  .row_max = take(rows),
-                  .row_sum = take(rows),
-                  .keys = take(block * q_pitch),
-                  .values = take(block * v_pitch),
-                  .scores = take(std::max(panel, group_rows) * block),
-                  .weights = take(std::max(panel, group_rows) * block),
-                  .bias = take(panel * row_pitch(kMaxBlockKv)),
-                  .rows = take(panel * std::max(q_pitch, v_pitch)),
-                  .chosen_keys = take(2 * problem.indices_per_query),
-                  .bytes = used};
+  ScratchCutter cutter;
+  plan.scratch = {.queries = cutter.take(rows * q_pitch),
+                  .accumulators = cutter.take(rows * v_pitch),
+                  .row_max = cutter.take(rows),
+                  .row_sum = cutter.take(rows),
+                  .keys = cutter.take(block * q_pitch),
+                  .values = cutter.take(block * v_pitch),
+                  .scores = cutter.take(std::max(panel, group_rows) * block),
+                  .weights = cutter.take(std::max(panel, group_rows) * block),
+                  .bias = cutter.take(panel * row_pitch(kMaxBlockKv)),
+                  .rows = cutter.take(panel * std::max(q_pitch, v_pitch)),
+                  .chosen_keys = cutter.take(2 * problem.indices_per_query),
+                  .bytes = cutter.used()};
 
   plan.partials_offset = round_up(4 * std::ssize(plan.splits), kWorkspaceAlignment);
   plan.scratch_offset = plan.partials_offset + round_up(4 * partial_floats, kWorkspaceAlignment);

@@ -1,0 +1,316 @@
+// The backward pass for one tile of rows. Five products for each key block, all on the forward microkernel:
+//   S = Q K^T, dP = dO V^T and dQ += dS K, panel by panel, with rows in the lanes;
+//   dV += P^T dO and dK += dS^T Q over the whole tile, with columns in the lanes.
+// In between, P = exp(S - lse) and dS = P (dP - delta).
+#pragma once
+
+#include "core/softmax_state.h"
+#include "cpu/backward.h"
+#include "cpu/kernels/float_products.h"
+#include "cpu/kernels/panel_scores.h"
+
+FOURSTROKE_ISA_BEGIN
+
+/// float32 sums of dK or dV: for each strip of kPanelRows columns, [key][column].
+struct KeySums {
+  float* data;
+  Range keys;
+  int64_t width;
+
+  [[nodiscard]] float* at(int64_t key, int64_t column) const {
+    return data + column * keys.size() + (key - keys.begin) * kPanelRows;
+  }
+};
+
+/// sums[key] += the sum over rows of weights[key][row] * columns[row].
+struct KeySumProduct {
+  Matrix weights;
+  const float* columns;
+  float* sums;
+
+  template <int Keys>
+  FOURSTROKE_INLINE void tile(int64_t first) const {
+    float* target = sums + first * kPanelRows;
+    prefetch_bytes(reinterpret_cast<const std::byte*>(target), Keys * kPanelRows * 4);
+    Vec products[Keys][2] = {};
+    multiply_tile<fma>(weights.from_row(first).data, weights.pitch, 1, columns, weights.width, products);
+    FOURSTROKE_UNROLL
+    for (int64_t n = 0; n < int64_t{2} * Keys; ++n)
+      store(target + n * kLanes, load(target + n * kLanes) + products[n / 2][n % 2]);
+  }
+};
+
+class BackwardTile {
+ public:
+  /// `task` describes the tile as a forward item would.
+  BackwardTile(const BackwardTask& pass, const Task& task)
+      : pass_(pass),
+        task_(task),
+        products_(task),
+        panels_(ceil_div(task.item.rows.size(), kPanelRows)),
+        q_width_(round_up(task.problem.head_dim, kPanelRows)),
+        v_width_(round_up(task.problem.v_head_dim, kPanelRows)),
+        pitch_(row_pitch(pass.plan.tile_rows)),
+        idle_{nothing_.cursor(), 0} {}
+
+  void run(const KeySums& dk, const KeySums& dv) {
+    KeyWalk walk(task_);
+    if (walk.upcoming().count == 0 && !pass_.item.dq) return;
+    bool coarse_lse = false;
+    for (int64_t index = 0; index < panels_; ++index) coarse_lse |= pack(panel(index));
+    if (coarse_lse) recompute_softmax();
+    while (walk.advance()) {
+      const KeyBlock& block = walk.block();
+      products_.load_block(block);
+      Range live_rows;
+      for (int64_t index = 0; index < panels_; ++index) {
+        if (differentiate(panel(index), block))
+          live_rows = hull(live_rows, Range{0, kPanelRows}.shifted(index * kPanelRows));
+      }
+      if (!pass_.item.dkv || live_rows.empty()) continue;
+      add_to_keys(dv, block, live_rows, &BackwardScratch::weights, &BackwardScratch::d_out_columns);
+      add_to_keys(dk, block, live_rows, &BackwardScratch::d_scores, &BackwardScratch::q_columns);
+    }
+    for (int64_t index = 0; index < panels_ && pass_.item.dq; ++index) write_dq(panel(index));
+  }
+
+ private:
+  /// Beyond this, an lse in float32 has lost too much of log(sum) for P to add up to 1.
+  static constexpr float kFineLse = 64;
+
+  struct Panel {
+    Range rows;
+    int64_t first;  ///< Its place in the tile.
+    float *queries, *d_out, *dq;
+    float *reference, *gain, *delta;  ///< P = exp(S - reference) * gain.
+  };
+
+  [[nodiscard]] Panel panel(int64_t index) const {
+    const int64_t first = index * kPanelRows;
+    float* facts = pass_.buffer(&BackwardScratch::row_facts) + 3 * first;
+    return {intersect(Range{0, kPanelRows}.shifted(task_.item.rows.begin + first), task_.item.rows),
+            first,
+            task_.buffer(&ScratchLayout::queries) + first * q_width_,
+            pass_.buffer(&BackwardScratch::d_out) + first * v_width_,
+            task_.buffer(&ScratchLayout::accumulators) + first * q_width_,
+            facts,
+            facts + kPanelRows,
+            facts + 2 * kPanelRows};
+  }
+
+  /// Returns whether a row's lse is too coarse.
+  bool pack(const Panel& panel) const {
+    bool coarse = false;
+    for (int64_t lane = 0; lane < kPanelRows; ++lane) {
+      const Row row = lane_row(task_, panel.rows, lane);
+      const Slot slot = task_.slot(row);
+      const auto lse = read<float>(pass_.operands.lse.at(slot.batch, row.head, slot.token));
+      // A reference of infinity marks a lane without a row or without keys, and makes its weights 0.
+      const bool idle = lane >= panel.rows.size() || lse == -kInfinity;
+      panel.reference[lane] = idle ? kInfinity : lse;
+      panel.gain[lane] = 1;
+      panel.delta[lane] = idle ? 0 : read<float>(pass_.deltas.at(slot.batch, row.head, slot.token));
+      coarse |= !idle && std::abs(lse) > kFineLse;
+    }
+    pack_rows(panel, task_.operands.q, static_cast<float>(task_.problem.scale), panel.queries,
+              &BackwardScratch::q_columns);
+    pack_rows(panel, pass_.operands.d_out, 1, panel.d_out, &BackwardScratch::d_out_columns);
+    std::fill_n(panel.dq, q_width_ * kPanelRows, 0.0F);
+    return coarse;
+  }
+
+  void pack_rows(const Panel& panel, const Input& tensor, float factor, float* transposed,
+                 int64_t BackwardScratch::*strips) const {
+    const int64_t pitch = row_pitch(tensor.width);
+    const int64_t padded = round_up(tensor.width, kPanelRows);
+    float* rows = task_.buffer(&ScratchLayout::rows);
+    for (int64_t lane = 0; lane < kPanelRows; ++lane) {
+      const Row ahead = lane_row(task_, task_.item.rows, panel.first + lane + kRowsAhead);
+      if (tensor.rows_are_dense())
+        prefetch_bytes(tensor.row(task_.slot(ahead), ahead.head), tensor.width * tensor.dim_stride);
+      float* values = rows + lane * pitch;
+      const Row row = lane_row(task_, panel.rows, lane);
+      decode_row(tensor, task_.slot(row), row.head, values);
+      std::fill(values + (panel.reference[lane] == kInfinity ? 0 : tensor.width), values + padded, 0.0F);
+      for (int64_t d = 0; d < padded; d += kLanes) {
+        store(values + d, load(values + d) * factor);
+        float* strip = pass_.buffer(strips) + round_down(d, kPanelRows) * pass_.plan.tile_rows;
+        store(strip + (panel.first + lane) * kPanelRows + d % kPanelRows, load(values + d));
+      }
+    }
+    rows_to_panel({rows, pitch, tensor.width}, transposed);
+  }
+
+  /// C1 and the start of V1, as in the forward pass. Keeps the slope of the soft cap.
+  Tile score(const Task& task, const Panel& panel, const KeyBlock& block, float* scores) {
+    const Tile tile = survey(task, task.item.kv_heads, panel.rows, block);
+    if (tile.live.empty()) return {};
+    products_.score(tile.live, panel.queries, scores, idle_);
+    if (const auto cap = static_cast<float>(task.problem.softcap); cap != 0) {
+      const int64_t count = tile.live.size() * kPanelRows;
+      apply_softcap(scores, count, cap);
+      float* slopes = pass_.buffer(&BackwardScratch::slopes);
+      for (int64_t at = 0; at < count; at += kLanes) {
+        const Vec tangent = load(scores + at) / cap;
+        store(slopes + at, 1 - tangent * tangent);
+      }
+    }
+    if (tile.edge.empty()) return tile;
+    apply_panel_bias(task, panel.rows, block.keys_at(tile.edge),
+                     scores + (tile.edge.begin - tile.live.begin) * kPanelRows);
+    return tile;
+  }
+
+  /// Finds the maximum and the sum anew for rows whose lse is too coarse, such as those masked with finfo.min.
+  void recompute_softmax() {
+    WorkItem item = task_.item;
+    item.keys = {0, kOpen};
+    const Task whole{task_.problem, task_.operands, task_.plan, item, task_.sequence, nullptr, task_.scratch};
+    Vec maxima[kMaxItemRows / kLanes];
+    Vec sums[kMaxItemRows / kLanes] = {};
+    for (Vec& maximum : maxima) maximum = splat(-kInfinity);
+    float* scores = task_.buffer(&ScratchLayout::scores);
+    for (KeyWalk walk(whole); walk.advance();) {
+      products_.load_block(walk.block());
+      for (int64_t index = 0; index < panels_; ++index) {
+        const int64_t count = score(whole, panel(index), walk.block(), scores).live.size() * kPanelRows;
+        Vec rescale[2];
+        online_softmax<2>(scores, count, scores, {maxima + 2 * index, sums + 2 * index, rescale});
+      }
+    }
+    for (int64_t n = 0; n < item.rows.size(); ++n) {
+      const Panel owner = panel(n / kPanelRows);
+      float& reference = owner.reference[n % kPanelRows];
+      if (std::abs(reference) <= kFineLse || !is_finite(reference)) continue;
+      SoftmaxState state{maxima[n / kLanes][n % kLanes], sums[n / kLanes][n % kLanes]};
+      if (const Table& sinks = task_.problem.sinks) {
+        state =
+            join(state, SoftmaxState::from_logit(static_cast<float>(sinks.number(lane_row(task_, item.rows, n).head))));
+      }
+      reference = state.max;
+      owner.gain[n % kPanelRows] = 1 / state.sum;
+    }
+  }
+
+  /// Leaves the panel's columns of P and dS for add_to_keys(), and adds to its dQ. False if it sees no key.
+  bool differentiate(const Panel& panel, const KeyBlock& block) {
+    float* scores = task_.buffer(&ScratchLayout::scores);
+    float* gradients = task_.buffer(&ScratchLayout::weights);
+    float* weights = pass_.buffer(&BackwardScratch::weights) + panel.first;
+    float* d_scores = pass_.buffer(&BackwardScratch::d_scores) + panel.first;
+    const auto [live, edge] = score(task_, panel, block, scores);
+    for (const Range hidden : {Range{0, live.begin}, Range{live.end, block.count}}) {
+      for (int64_t key = hidden.begin; key < hidden.end; ++key) {
+        std::fill_n(weights + key * pitch_, kPanelRows, 0.0F);
+        std::fill_n(d_scores + key * pitch_, kPanelRows, 0.0F);
+      }
+    }
+    if (live.empty()) return false;
+
+    multiply_keys(products_.values().from_row(live.begin), live.size(), panel.d_out, gradients, idle_);
+    weights += live.begin * pitch_;
+    d_scores += live.begin * pitch_;
+    const Problem& problem = task_.problem;
+    if (edge.empty() && !problem.dropout && problem.softcap == 0 && !pass_.operands.d_mask) {
+      differentiate_softmax<false>(panel, block.keys_at(live), weights, d_scores);
+    } else {
+      differentiate_softmax<true>(panel, block.keys_at(live), weights, d_scores);
+    }
+    if (!pass_.item.dq) return true;
+
+    const Vec keep[2] = {splat(1), splat(1)};
+    const ValueProduct product{products_.keys().from_row(live.begin), live.size(), gradients, keep, panel.dq};
+    const bool careful = !edge.empty() && !rows_are_finite(products_.keys(), edge);
+    careful ? multiply_visible_values(product, scores) : multiply_values(product, idle_);
+    return true;
+  }
+
+  static bool rows_are_finite(Matrix matrix, Range rows) {
+    Bits flaws{};
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const float* values = matrix.from_row(row).data;
+      int64_t d = 0;
+      for (; d + kLanes <= matrix.width; d += kLanes) flaws |= Bits(~(abs(load(values + d)) < kInfinity));
+      for (; d < matrix.width; ++d) flaws[0] |= is_finite(values[d]) ? 0 : 1;
+    }
+    return periodic_max<1>(flaws != 0 ? splat(1) : Vec{})[0] == 0;
+  }
+
+  /// Turns dP into dS in place, and writes P and dS by key. Without Extras there is no hidden key, dropout, soft cap
+  /// or gradient of the mask.
+  template <bool Extras>
+  void differentiate_softmax(const Panel& panel, std::span<const int32_t> keys, float* weights, float* d_scores) const {
+    const float* scores = task_.buffer(&ScratchLayout::scores);
+    float* gradients = task_.buffer(&ScratchLayout::weights);
+    const float* slopes = Extras && task_.problem.softcap != 0 ? pass_.buffer(&BackwardScratch::slopes) : nullptr;
+    float* kept = Extras && task_.problem.dropout ? pass_.buffer(&BackwardScratch::kept) : nullptr;
+    if (kept != nullptr) {
+      std::fill_n(kept, keys.size() * kPanelRows, 1.0F);
+      apply_panel_dropout(task_, panel.rows, keys, kept);
+    }
+    const int64_t pitch = pitch_;
+    for (int64_t key = 0; key < std::ssize(keys); ++key) {
+      const int64_t at = key * kPanelRows;
+      Vec p[2] = {load(scores + at) - load(panel.reference),
+                  load(scores + at + kLanes) - load(panel.reference + kLanes)};
+      exp_nonpositive(p);
+      FOURSTROKE_UNROLL
+      for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+        const Vec factor = kept != nullptr ? load(kept + at + lane) : splat(1);
+        Vec weight = p[lane / kLanes] * load(panel.gain + lane);
+        Vec gradient = weight * (load(gradients + at + lane) * factor - load(panel.delta + lane));
+        if constexpr (Extras) {
+          const Ints hidden = (load(scores + at + lane) == -kInfinity) | (load(panel.reference + lane) == kInfinity);
+          if (pass_.operands.d_mask) add_to_mask(panel, lane, keys[key], hidden != 0 ? Vec{} : gradient);
+          if (slopes != nullptr) gradient *= load(slopes + at + lane);
+          gradient = hidden != 0 ? Vec{} : gradient;
+          weight = hidden != 0 ? Vec{} : weight * factor;
+        }
+        store(gradients + at + lane, gradient);
+        store(d_scores + key * pitch + lane, gradient);
+        store(weights + key * pitch + lane, weight);
+      }
+    }
+  }
+
+  void add_to_mask(const Panel& panel, int64_t first_lane, int64_t key, Vec gradient) const {
+    const int64_t group = task_.problem.group;
+    Row row = lane_row(task_, panel.rows, first_lane);
+    const int64_t last_head = (task_.item.kv_heads.begin + 1) * group - 1;
+    for (int64_t n = 0; n < std::min<int64_t>(kLanes, panel.rows.size() - first_lane); ++n) {
+      std::byte* element = pass_.operands.d_mask.at(task_.item.sequence, row.head, row.query, key);
+      write(element, read<float>(element) + gradient[n]);
+      row = row.head < last_head ? Row{row.query, row.head + 1} : Row{row.query + 1, last_head + 1 - group};
+    }
+  }
+
+  [[gnu::noinline]] void add_to_keys(const KeySums& sums, const KeyBlock& block, Range rows,
+                                     int64_t BackwardScratch::*weights, int64_t BackwardScratch::*strips) {
+    const Matrix by_key{pass_.buffer(weights) + rows.begin, pitch_, rows.size()};
+    for (int64_t column = 0; column < sums.width; column += kPanelRows) {
+      const float* strip = pass_.buffer(strips) + column * pass_.plan.tile_rows + rows.begin * kPanelRows;
+      in_tiles({0, block.count}, KeySumProduct{by_key, strip, sums.at(block.keys[0], column)}, idle_);
+    }
+  }
+
+  void write_dq(const Panel& panel) const {
+    const Output& dq = pass_.operands.dq;
+    const int64_t pitch = row_pitch(dq.width);
+    float* rows = task_.buffer(&ScratchLayout::rows);
+    panel_to_rows(panel.dq, dq.width, rows, pitch);
+    for (int64_t lane = 0; lane < panel.rows.size(); ++lane) {
+      const Row row = lane_row(task_, panel.rows, lane);
+      narrow_row(rows + lane * pitch, static_cast<float>(task_.problem.scale), dq, dq.row(task_.slot(row), row.head));
+    }
+  }
+
+  const BackwardTask& pass_;
+  const Task& task_;
+  FloatProducts products_;
+  int64_t panels_, q_width_, v_width_;
+  int64_t pitch_;  ///< Of P and dS.
+  PrefetchList nothing_;
+  PacedPrefetch idle_;
+};
+
+FOURSTROKE_ISA_END
