@@ -149,7 +149,7 @@ def test_cases_are_picked_by_name_or_by_its_beginning():
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])
-@pytest.mark.parametrize("name", ["pages of 16", "top 2k of 32k"])
+@pytest.mark.parametrize("name", ["pages of 16", "top 2k of 32k", "projected MLA"])
 def test_cases_with_a_baseline_are_right_and_run_on_stand_ins(name, layout):
     trial = next(case for case in suite.CASES if case.name == name).build(Setting("bfloat16", layout))
     for contender in (trial.ours, trial.baseline):

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 import fourstroke as fs
-from fourstroke._accuracy import Sample, as_bshd
+from fourstroke._accuracy import Sample, as_bshd, relative_error, tolerance
 from fourstroke._bench.dense import plain
 from fourstroke._bench.problem import Problem, aligned_copy
 from fourstroke._bench.rotation import own_copies, rotating
 from fourstroke._bench.trial import Call, Case, Contender, Goal, Setting, Trial, always
-from fourstroke._workload import Shape, Tensor
+from fourstroke._workload import Shape, Tensor, normal
 
 _PAGE_SIZE = 32
+_HEAD_STEP = 16  # The reference is too slow for all 128 heads of MLA.
 
 
 def _paged(page_size: int, setting: Setting) -> Trial:
@@ -107,6 +108,29 @@ def _top_k(setting: Setting) -> Trial:
     return Trial(ours, sample.tolerance, dense.flops(), dense.kv_bytes(), baseline=plain(dense, "dense on 2k"))
 
 
+def _projected_mla(setting: Setting) -> Trial:
+    """A decode step of DeepSeek-V3 with its up-projections, against the kernel on the latent alone."""
+    bare = Problem(Shape(1, 128, 1, 1, 4096, 576, 512, setting.dtype, setting.layout, v_in_k=True))
+    q_nope, q_rope, scale = bare.q[..., :128], bare.q[..., 512:], 192**-0.5
+    weights = (normal((2, 128, 128, 512), "float32", np.random.default_rng(1)) / 512**0.5).astype(setting.dtype)
+    layout: Any = setting.layout
+
+    def bind(latent: Tensor, weights: Tensor) -> Call:
+        return functools.partial(fs.mla_attention, q_nope, q_rope, latent, *weights, scale=scale, layout=layout)
+
+    w_uk, w_uv = weights.astype(np.float64)
+    absorbed = q_nope.astype(np.float64).reshape(128, 1, -1) @ w_uk
+    q = np.concatenate([absorbed, q_rope.astype(np.float64).reshape(128, 1, -1)], -1)[::_HEAD_STEP]
+    latent = as_bshd(bare.k, setting.layout).astype(np.float64)
+    mixed = fs.attention(q.reshape(1, 1, -1, 576), latent, latent[..., :512], scale=scale, backend="reference")
+    exact = np.einsum("hvc,hc->hv", w_uv[::_HEAD_STEP], mixed[0, 0])
+    error = relative_error(bind(bare.k, weights)().reshape(128, -1)[::_HEAD_STEP], exact)
+
+    ours = Contender("fourstroke", rotating(bind, bare.k, weights), error)
+    flops, read = bare.flops() + 2 * weights.size, bare.kv_bytes() + weights.nbytes
+    return Trial(ours, tolerance(exact, q_nope.dtype), flops, read, baseline=plain(bare, "MLA 128"))
+
+
 def _cache_for(k: Tensor, pages: int) -> fs.KVCache:
     return fs.KVCache(pages=pages, page_size=_PAGE_SIZE, kv_heads=k.shape[2], head_dim=k.shape[3], dtype=k.dtype.name)
 
@@ -155,8 +179,8 @@ def _append(setting: Setting) -> Trial:
         cache.truncate(sequence, length)
         return Contender(name, lambda: call, error), problem.sample.tolerance
 
-    (ours, tolerance), (baseline, _) = contender("fourstroke", 32768), contender("at 32 tokens", 32)
-    return Trial(ours, tolerance, flops=0, kv_bytes=0, baseline=baseline)
+    (ours, allowed), (baseline, _) = contender("fourstroke", 32768), contender("at 32 tokens", 32)
+    return Trial(ours, allowed, flops=0, kv_bytes=0, baseline=baseline)
 
 
 _case = functools.partial(Case, dtypes=("bfloat16",))
@@ -167,6 +191,7 @@ CASES = (
     _case("packed", _packed, Goal(speedup=1)),
     _case("block mask", _block_mask, Goal(speedup=6)),
     _case("top 2k of 32k", _top_k, Goal(speedup=1 / 1.3)),
+    _case("projected MLA", _projected_mla),
     _case("shared prefix", _shared_prefix, Goal(share=0.7)),
     _case("append at 32k", _append, Goal(speedup=0.9)),
 )
