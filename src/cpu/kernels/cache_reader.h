@@ -61,10 +61,9 @@ class CacheReader {
     if (std::exchange(head_, head) == head) return;
     current_ = &products_;
     list_ = {rows_, head * tensor_.head_stride, block_->count, units_};
-    has_row_factors_ = false;
     if (always_decoded_ || (tensor_.encoding.column_scales && !gather_column_scales())) return decode_rows();
     if (!in_place_) copy_rows();
-    if (tensor_.scales.data != nullptr) gather_row_factors();
+    list_.block_scales = {scale_rows_, head * tensor_.scales.head_stride, tensor_.scales.dim_stride};
   }
 
   /// False unless the block's keys share them, and they are finite: a NaN must not reach rows that see none of them.
@@ -79,36 +78,31 @@ class CacheReader {
     return true;
   }
 
-  void gather_row_factors() {
-    const Heads& scales = tensor_.scales;
-    const int64_t offset = head_ * scales.head_stride;
-    const int count = block_->count;
-    const float unit = products_.unit;
-    has_row_factors_ = true;
-    if (tensor_.column_shift != 0 || tensor_.encoding.column_scales) {
-      list_.block_scales = {scale_rows_, offset, scales.dim_stride};
-      std::fill_n(factors_, count, unit);
-    } else if (scales.dtype == DType::float32) {
-      for (int key = 0; key < count; ++key) factors_[key] = unit * read<float>(scale_rows_[key] + offset);
-    } else {
-      for (int key = 0; key < count; ++key) {
-        factors_[key] = unit * static_cast<float>(read_float(scale_rows_[key] + offset, scales.dtype));
-      }
-    }
-  }
-
+  /// Multiplies each key's scores or weights by the codec's unit, and by the key's scale if it has just one.
   template <int Rows>
-  void multiply_by_factors(float* __restrict numbers) const {
-    for (int64_t key = 0, count = block_->count; key < count; ++key) {
-      for (int row = 0; row < Rows; ++row) numbers[key * Rows + row] *= factors_[key];
+  void apply_row_factors(float* __restrict numbers) const {
+    const int64_t count = block_->count;
+    const int64_t offset = list_.block_scales.offset;
+    const float unit = products_.unit;
+    if (tensor_.column_shift != 0 || tensor_.encoding.column_scales) {
+      for (int64_t n = 0; n < count * Rows; ++n) numbers[n] *= unit;
+      return;
     }
+    const auto apply = [&](DType dtype) {
+      FOURSTROKE_PRAGMA(GCC unroll 4)
+      for (int64_t key = 0; key < count; ++key) {
+        const float factor = unit * static_cast<float>(read_float(scale_rows_[key] + offset, dtype));
+        for (int row = 0; row < Rows; ++row) numbers[key * Rows + row] *= factor;
+      }
+    };
+    tensor_.scales.dtype == DType::float32 ? apply(DType::float32) : apply(tensor_.scales.dtype);
   }
 
   void apply_row_factors(int64_t rows, float* numbers) const {
-    if (!has_row_factors_) return;
-    rows == 4   ? multiply_by_factors<4>(numbers)
-    : rows == 2 ? multiply_by_factors<2>(numbers)
-                : multiply_by_factors<1>(numbers);
+    if (tensor_.scales.data == nullptr || current_ == &float_products()) return;
+    rows == 4   ? apply_row_factors<4>(numbers)
+    : rows == 2 ? apply_row_factors<2>(numbers)
+                : apply_row_factors<1>(numbers);
   }
 
   void copy_rows() {
@@ -164,8 +158,7 @@ class CacheReader {
   int64_t head_ = -1;
   const GroupProducts* current_ = nullptr;
   RowList list_{};
-  bool has_row_factors_ = false;
-  float factors_[kMaxBlockKv], columns_[kMaxWidth];
+  float columns_[kMaxWidth];
 };
 
 FOURSTROKE_ISA_END

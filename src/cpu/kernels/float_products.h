@@ -56,18 +56,31 @@ class FloatProducts {
   }
 
  private:
+  template <DType Type>
+  static void widen_rows(Heads tensor, std::span<const std::byte* const> rows, float* to, int64_t pitch) {
+    // Strided rows crowd into a few sets of L2, so by now most have moved on to L3.
+    const int64_t bytes = tensor.width * size_of(Type);
+    const std::size_t fetched = tensor.rows_are_dense() && tensor.token_stride > bytes ? rows.size() : 0;
+    for (std::size_t key = 0; key < rows.size(); ++key, to += pitch) {
+      if (key + kRowsAhead < fetched) prefetch_bytes(rows[key + kRowsAhead], bytes);
+      widen_as<Type>(rows[key], tensor.dim_stride, tensor.width, to);
+    }
+  }
+
   Matrix widen_block(const KeyBlock& block, const Input& tensor, float* buffer) const {
     const int64_t head = task_.item.kv_heads.begin;
     const int64_t pitch = row_pitch(tensor.width);
     const std::byte* rows[kMaxBlockKv];
     block.locate(tensor, head, rows);
-    const int64_t bytes = tensor.rows_are_dense() ? tensor.encoding.bytes(tensor.width) : 1;
-    block.for_each_slot([&](int key, Slot slot) {
-      // Strided rows crowd into a few sets of L2, so by now most have moved on to L3.
-      prefetch_bytes(rows[std::min(key + kRowsAhead, block.count - 1)], bytes);
-      float* to = buffer + key * pitch;
-      tensor.encoding.format ? decode_row(tensor, slot, head, to) : widen_row(tensor, rows[key], to);
-    });
+    if (tensor.encoding.format) {
+      block.for_each_slot([&](int key, Slot slot) { decode_row(tensor, slot, head, buffer + key * pitch); });
+    } else if (tensor.dtype == DType::bfloat16) {
+      widen_rows<DType::bfloat16>(tensor, {rows, rows + block.count}, buffer, pitch);
+    } else if (tensor.dtype == DType::float16) {
+      widen_rows<DType::float16>(tensor, {rows, rows + block.count}, buffer, pitch);
+    } else {
+      widen_rows<DType::float32>(tensor, {rows, rows + block.count}, buffer, pitch);
+    }
     return {buffer, pitch, tensor.width};
   }
 

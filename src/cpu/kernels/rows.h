@@ -24,6 +24,7 @@ template <DType Type>
 FOURSTROKE_INLINE void widen_as(const std::byte* from, int64_t stride, int64_t count, float* to) {
   int64_t n = 0;
   if (stride == size_of(Type) && count >= kLanes) {
+    FOURSTROKE_PRAGMA(GCC unroll 4)
     for (; n + kLanes < count; n += kLanes) store(to + n, load_as<Type>(from + n * size_of(Type)));
     // The last vector ends with the row, and may repeat some of the one before.
     return store(to + count - kLanes, load_as<Type>(from + (count - kLanes) * size_of(Type)));

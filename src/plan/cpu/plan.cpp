@@ -128,7 +128,8 @@ class Planner {
     if (rows == 0) return cut;
     cut.run_rows = problem_.indices ? problem_.group : rows;
     // A panel costs the same however few of its lanes hold rows.
-    const int64_t few = chip_.panel_rows();
+    // A full one is cheaper than four groups of wide rows, but reads interleaved heads one at a time.
+    const int64_t few = problem_.kv_heads == 1 ? chip_.panel_rows() * 3 / 4 : chip_.panel_rows();
     cut.kernel = forced_.kernel.value_or(cut.run_rows <= few ? Kernel::few_rows : Kernel::many_rows);
     const int64_t fitting = std::max<int64_t>(round_down(kItemStateBytes / (4 * widths()), 32), 32);
     const int64_t most_rows = cut.kernel == Kernel::few_rows ? few : std::min(fitting, kMaxItemRows);
