@@ -49,10 +49,12 @@ MutableTensor with_rank(const char* name, int64_t rank) {
   return tensor;
 }
 
-bool is_quantized(nb::handle array) {
-  return helpers.quantized.is_valid() &&
-         PyType_IsSubtype(Py_TYPE(array.ptr()), reinterpret_cast<PyTypeObject*>(helpers.quantized.ptr())) != 0;
+/// Unlike isinstance(), runs no Python code.
+bool is_instance(nb::handle object, nb::handle type) {
+  return type.is_valid() && PyType_IsSubtype(Py_TYPE(object.ptr()), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
 }
+
+bool is_quantized(nb::handle array) { return is_instance(array, helpers.quantized); }
 
 /// NumPy itself cannot export the types of ml_dtypes.
 nb::ndarray<nb::array_api> to_dlpack(nb::handle array) {
@@ -70,17 +72,24 @@ Arrays::~Arrays() {
 }
 
 MutableTensor Arrays::view(const char* name, nb::handle array, bool writable) {
-  if (nb::isinstance(array, helpers.ndarray)) return view_numpy(name, array, writable);
-  const nb::object exported = helpers.exported(name, array, writable);
-  if (nb::isinstance(exported, helpers.ndarray)) return view_numpy(name, exported, writable);
-  const MutableTensor tensor = view_dlpack(name, exported, writable);
-  for (const DlpackType& type : kDlpackTypes) {
-    if (type.description() != imports_.back().dtype()) continue;
-    MutableTensor typed = tensor;
-    typed.dtype = type.dtype;
-    return typed;
+  if (is_instance(array, helpers.ndarray)) return view_numpy(name, array, writable);
+  nb::object exported = helpers.exported(name, array, writable);
+  if (is_instance(exported, helpers.ndarray)) return view_numpy(name, exported, writable);
+  const nb::dlpack::dltensor source = import_dlpack(name, std::move(exported), writable);
+  if (source.device.device_type != nb::device::cpu::value &&
+      source.device.device_type != nb::device::cuda_host::value) {
+    fail(name, " is on DLPack device type ", source.device.device_type, "; expected the CPU");
   }
-  refuse_dtype(name, array);
+  const auto* type = std::find_if(std::begin(kDlpackTypes), std::end(kDlpackTypes),
+                                  [&](const DlpackType& known) { return known.description() == source.dtype; });
+  if (type == std::end(kDlpackTypes)) refuse_dtype(name, array);
+  MutableTensor tensor = with_rank(name, source.ndim);
+  tensor.data = static_cast<std::byte*>(source.data) + source.byte_offset;
+  tensor.dtype = type->dtype;
+  std::copy_n(source.shape, tensor.rank, tensor.shape.begin());
+  if (source.strides == nullptr) return {tensor.data, tensor.dtype, {source.shape, source.shape + tensor.rank}};
+  std::copy_n(source.strides, tensor.rank, tensor.strides.begin());
+  return tensor;
 }
 
 Operand Arrays::operand(const char* name, nb::handle array, bool writable) {
@@ -120,23 +129,25 @@ MutableTensor Arrays::view_numpy(const char* name, nb::handle array, bool writab
   return tensor;
 }
 
-MutableTensor Arrays::view_dlpack(const char* name, nb::handle producer, bool writable) {
+nb::dlpack::dltensor Arrays::import_dlpack(const char* name, nb::object producer, bool writable) {
+  // A capsule that nobody consumes frees its tensor itself. Reading it in place saves a tiny call a third of its time.
+  if (PyCapsule_IsValid(producer.ptr(), "dltensor") != 0) {
+    return *static_cast<nb::dlpack::dltensor*>(
+        PyCapsule_GetPointer(capsules_.emplace_back(std::move(producer)).ptr(), "dltensor"));
+  }
   nb::ndarray<nb::ro>& array = imports_.emplace_back();
   if (nb::ndarray<> mutable_array; writable && nb::try_cast(producer, mutable_array, false)) {
     array = nb::ndarray<nb::ro>(mutable_array);
   } else if (writable || !nb::try_cast(producer, array, false)) {
     fail<TypeError>(name, " offers no ", writable ? "writable " : "", "view of its memory through DLPack");
   }
-  if (array.device_type() != nb::device::cpu::value && array.device_type() != nb::device::cuda_host::value) {
-    fail(name, " is on DLPack device type ", array.device_type(), "; expected the CPU");
-  }
-  MutableTensor tensor = with_rank(name, static_cast<int64_t>(array.ndim()));
-  tensor.data = const_cast<void*>(array.data());
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    tensor.shape[axis] = static_cast<int64_t>(array.shape(axis));
-    tensor.strides[axis] = array.stride(axis);
-  }
-  return tensor;
+  return {const_cast<void*>(array.data()),
+          {array.device_type(), array.device_id()},
+          static_cast<int32_t>(array.ndim()),
+          array.dtype(),
+          const_cast<int64_t*>(array.shape_ptr()),
+          const_cast<int64_t*>(array.stride_ptr()),
+          0};
 }
 
 nb::list to_list(const Shape& shape) {
@@ -149,7 +160,9 @@ nb::object new_array(nb::handle like, const Shape& shape, DType dtype) {
   return helpers.empty(like, to_list(shape), name_of(dtype));
 }
 
-nb::object as_result(nb::handle like, nb::handle array) { return helpers.as_result(like, array); }
+nb::object as_result(nb::handle like, nb::handle array) {
+  return like.type().is(array.type()) ? nb::borrow(array) : helpers.as_result(like, array);
+}
 
 nb::object operand_as_result(nb::handle like, nb::handle operand) {
   return is_quantized(operand) ? operand.attr("_as_result")(like) : as_result(like, operand);

@@ -32,9 +32,10 @@ class Arrays {
  private:
   MutableTensor view(const char* name, nb::handle array, bool writable);
   MutableTensor view_numpy(const char* name, nb::handle array, bool writable);
-  MutableTensor view_dlpack(const char* name, nb::handle producer, bool writable);
+  nb::dlpack::dltensor import_dlpack(const char* name, nb::object producer, bool writable);
 
   std::deque<Py_buffer> buffers_;
+  std::vector<nb::object> capsules_;
   std::vector<nb::ndarray<nb::ro>> imports_;
 };
 

@@ -15,6 +15,7 @@ inline constexpr int kRowsAhead = 6;
 struct PanelWeights {
   const float* scores;
   float* weights;
+  const Vec* row_sum;
   Vec rescale[2];
 };
 

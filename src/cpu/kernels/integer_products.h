@@ -93,12 +93,30 @@ class IntegerProducts {
 
   [[gnu::noinline]] void accumulate(const KeyBlock& /*block*/, Range live, const PanelWeights& tile, bool /*careful*/,
                                     float* accumulators, PacedPrefetch& ahead) const {
+    const WeightScale halves[] = {fold_scales(live, tile, 0), fold_scales(live, tile, 1)};
     const Range quads{live.begin / 4, ceil_div(live.end, 4)};
     float* codes = task_.buffer(&ScratchLayout::bias);
-    const Vec scale[2] = {quantize_weights(live, tile.scores, tile.weights, codes),
-                          quantize_weights(live, tile.scores + kLanes, tile.weights + kLanes, codes + kLanes)};
-    const CodeValueProduct product{
+    Vec scale[2];
+    CodeValueProduct product{
         values_ + quads.begin * value_pitch_, value_pitch_, quads.size(), codes, scale, tile.rescale, accumulators};
+    for (int64_t half = 0; half < 2; ++half) {
+      const WeightScale& lanes = halves[half];
+      round_weights(live, tile.weights + half * kLanes, lanes.lift, lanes.inverse,
+                    lanes.peaked != 0 ? splat(-0.5F) : Vec{}, codes + half * kLanes);
+      scale[half] = lanes.step;
+    }
+    in_tiles<kCodeTileRows>({0, task_.problem.v_head_dim}, product, ahead);
+
+    // Next to a peak, such as an attention sink, all other weights would round to 0. Such rows were rounded down, and
+    // get seven more bits from a second product.
+    if (periodic_max<1>((halves[0].peaked | halves[1].peaked) != 0 ? splat(1) : Vec{})[0] == 0) return;
+    for (int64_t half = 0; half < 2; ++half) {
+      round_weights(live, tile.weights + half * kLanes, splat(1), halves[half].peaked != 0 ? splat(127) : Vec{}, Vec{},
+                    codes + half * kLanes);
+      scale[half] /= 127;
+    }
+    const Vec keep[2] = {splat(1), splat(1)};
+    product.rescale = keep;
     in_tiles<kCodeTileRows>({0, task_.problem.v_head_dim}, product, ahead);
   }
 
@@ -143,31 +161,47 @@ class IntegerProducts {
     });
   }
 
-  /// Folds V's scales into one vector's weights and rounds them to 0..127, four keys to a word; returns their scale.
-  /// With seven bits, AVX2 can add two products in 16 bits without saturating.
-  Vec quantize_weights(Range live, const float* scores, float* weights, float* codes) const {
+  /// A weight times `lift` times `inverse` is 0 to 127, in units of `step`.
+  struct WeightScale {
+    Vec lift, inverse, step;
+    Ints peaked;  ///< One key holds a good part of the row's weight so far.
+  };
+
+  /// Multiplies one vector's weights by V's scales.
+  [[nodiscard]] WeightScale fold_scales(Range live, const PanelWeights& tile, int64_t half) const {
+    Vec peak{};
     Vec largest{};
     Vec total{};
-    for (int64_t n = 0; n < live.size(); ++n) {
-      const Vec scaled = load(weights + n * kPanelRows) * value_scales_[live.begin + n];
-      const Vec weight = load(scores + n * kPanelRows) == -kInfinity ? Vec{} : scaled;
-      store(weights + n * kPanelRows, weight);
-      largest = max(largest, weight);
-      total += weight;
+    for (int64_t n = 0, at = half * kLanes; n < live.size(); ++n, at += kPanelRows) {
+      const Vec weight = load(tile.weights + at);
+      const Vec scaled = load(tile.scores + at) == -kInfinity ? Vec{} : weight * value_scales_[live.begin + n];
+      store(tile.weights + at, scaled);
+      peak = max(peak, weight);
+      largest = max(largest, scaled);
+      total += scaled;
     }
-    const Vec inverse = largest > 1e-36F ? 127 / largest : Vec{};
+    const Vec lift = largest < 0x1p-60F ? splat(0x1p60F) : splat(1);  // Keeps the inverse finite.
+    return {lift, largest > 0 ? 127 / (largest * lift) : Vec{}, total == total ? largest / 127 : total,
+            8 * peak > tile.row_sum[half]};
+  }
+
+  /// Packs four keys to a word, and leaves in `weights` what rounding took off. With seven bits, AVX2 can add two
+  /// products in 16 bits without saturating.
+  static void round_weights(Range live, float* weights, Vec lift, Vec inverse, Vec nudge, float* codes) {
+    const Vec shifter = splat(0x1.8p23F);  // Adding it rounds to an integer, in the low byte.
     for (int64_t first = round_down(live.begin, 4); first < live.end; first += 4, codes += kPanelRows) {
       Bits word{};
       FOURSTROKE_UNROLL
       for (int n = 0; n < 4; ++n) {
         if (!live.contains(first + n)) continue;
-        // Adding 2^23 rounds to an integer in the low byte. A shift drops the exponent, or else the mask does.
-        const auto code = Bits(fma(load(weights + (first + n - live.begin) * kPanelRows), inverse, splat(0x1p23F)));
-        word |= n == 0 ? code & 0xFF : code << 8 * n;
+        float* weight = weights + (first + n - live.begin) * kPanelRows;
+        const Vec steps = load(weight) * lift * inverse;
+        const Vec shifted = steps + nudge + shifter;
+        store(weight, steps - (shifted - shifter));
+        word |= (Bits(shifted) & 0x7F) << 8 * n;
       }
       store(codes, Vec(word));
     }
-    return total == total ? largest / 127 : total;
   }
 
   const Task& task_;

@@ -67,7 +67,8 @@ class ManyRows {
     const auto [live, edge] = survey(task_, task_.item.kv_heads, panel.rows, block);
     if (live.empty()) return;
     float* scores = task_.buffer(&ScratchLayout::scores);
-    PanelWeights tile{scores, careful || Products::kKeepsScores ? task_.buffer(&ScratchLayout::weights) : scores, {}};
+    PanelWeights tile{
+        scores, careful || Products::kKeepsScores ? task_.buffer(&ScratchLayout::weights) : scores, panel.row_sum, {}};
 
     // C1: S = Q K^T
     products_.score(live, panel.queries, scores, ahead);
