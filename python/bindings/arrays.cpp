@@ -73,7 +73,16 @@ Arrays::~Arrays() {
 
 MutableTensor Arrays::view(const char* name, nb::handle array, bool writable) {
   if (is_instance(array, helpers.ndarray)) return view_numpy(name, array, writable);
-  nb::object exported = helpers.exported(name, array, writable);
+  return view_exported(name, array, helpers.exported(name, array, writable), writable);
+}
+
+std::pair<nb::object, MutableTensor> Arrays::create(nb::handle like, const Shape& shape, DType dtype) {
+  const nb::object pair = helpers.empty(like, to_list(shape), name_of(dtype));
+  const nb::object array = pair[0];
+  return {array, view_exported("a result", array, pair[1], true)};
+}
+
+MutableTensor Arrays::view_exported(const char* name, nb::handle array, nb::object exported, bool writable) {
   if (is_instance(exported, helpers.ndarray)) return view_numpy(name, exported, writable);
   const nb::dlpack::dltensor source = import_dlpack(name, std::move(exported), writable);
   if (source.device.device_type != nb::device::cpu::value &&
@@ -157,7 +166,7 @@ nb::list to_list(const Shape& shape) {
 }
 
 nb::object new_array(nb::handle like, const Shape& shape, DType dtype) {
-  return helpers.empty(like, to_list(shape), name_of(dtype));
+  return Arrays().create(like, shape, dtype).first;
 }
 
 nb::object as_result(nb::handle like, nb::handle array) {
@@ -181,11 +190,14 @@ nb::object to_python(const Quantized& quantized, const std::function<nb::object(
 
 Results::Results(Arrays& arrays, nb::handle q, nb::handle out, const ResultShape& shape, bool with_lse)
     : like_(framework_of(q)), given_(!out.is_none()), out_(nb::borrow(out)) {
+  if (with_lse) std::tie(lse_, outputs_.lse) = arrays.create(like_, shape.lse, DType::float32);
+  if (!given_ && !shape.format) {
+    std::tie(out_, outputs_.out) = arrays.create(like_, shape.out, shape.dtype);
+    return;
+  }
   if (!given_ && shape.format) {
     out_ = python::to_python(describe_quantized(shape.out, shape.dtype, {*shape.format}, Role::q, shape.layout),
                              [&](const Tensor& array) { return new_array(like_, Shape(array), array.dtype); });
-  } else if (!given_) {
-    out_ = new_array(like_, shape.out, shape.dtype);
   }
   const Operand written = arrays.operand("out", out_, true);
   const std::optional<Quantized>& codes = written.quantized;
@@ -198,9 +210,6 @@ Results::Results(Arrays& arrays, nb::handle q, nb::handle out, const ResultShape
   }
   outputs_.out = std::bit_cast<MutableTensor>(Tensor(written));
   if (codes && codes->scales) outputs_.scales = std::bit_cast<MutableTensor>(*codes->scales);
-  if (!with_lse) return;
-  lse_ = new_array(like_, shape.lse, DType::float32);
-  outputs_.lse = arrays.write("lse", lse_);
 }
 
 nb::object Results::to_python() const {

@@ -28,8 +28,11 @@ class Arrays {
   MutableTensor write(const char* name, nb::handle array) { return view(name, array, true); }
   /// An array or an fs.Quantized.
   Operand operand(const char* name, nb::handle array, bool writable = false);
+  /// new_array() with its view.
+  std::pair<nb::object, MutableTensor> create(nb::handle like, const Shape& shape, DType dtype);
 
  private:
+  MutableTensor view_exported(const char* name, nb::handle array, nb::object exported, bool writable);
   MutableTensor view(const char* name, nb::handle array, bool writable);
   MutableTensor view_numpy(const char* name, nb::handle array, bool writable);
   nb::dlpack::dltensor import_dlpack(const char* name, nb::object producer, bool writable);

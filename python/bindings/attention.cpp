@@ -39,9 +39,9 @@ nb::tuple differentiate(nb::handle q, nb::handle k, nb::handle v, nb::handle out
   if (with_mask && !options.mask) fail("the gradient of the mask is asked for, but there is no mask");
   nb::list results;
   const auto gradient = [&](const Tensor& input, DType dtype) {
-    const nb::object array = new_array(q, Shape(input), dtype);
+    const auto [array, view] = arrays.create(q, Shape(input), dtype);
     results.append(array);
-    return arrays.write("a gradient", array);
+    return view;
   };
   const auto optional = [&](const std::optional<Tensor>& input) {
     if (!input) results.append(nb::none());

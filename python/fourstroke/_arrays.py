@@ -58,10 +58,16 @@ def exported(name: str, array: Any, writable: bool) -> object:
     raise TypeError(f"{name} is of type {type(array).__name__}; expected a NumPy, PyTorch or other DLPack array")
 
 
-def empty(like: Any, shape: list[int], dtype: str) -> object:
+def empty(like: Any, shape: list[int], dtype: str) -> tuple[object, object]:
+    """A new array, and the same as exported() would give it: it needs none of those checks."""
     if torch := torch_of(like):
-        return like.new_empty(shape, dtype=getattr(torch, dtype))
-    return np.empty(shape, _numpy_dtype(dtype))
+        wanted = getattr(torch, dtype)
+        # The usual case takes half the time without arguments to parse.
+        alike = like.dtype is wanted and [*like.shape] == shape and like.is_contiguous()
+        tensor = torch.empty_like(like) if alike else like.new_empty(shape, dtype=wanted)
+        return tensor, torch.utils.dlpack.to_dlpack(tensor)
+    array = np.empty(shape, _numpy_dtype(dtype))
+    return array, array
 
 
 def dtype_name(dtype: object) -> str:
