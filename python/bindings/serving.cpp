@@ -27,6 +27,9 @@ std::optional<Rotary> read_rotary(Arrays& arrays, nb::handle rotary) {
 }
 
 std::vector<KVCache::SequenceId> read_sequences(nb::handle sequences) {
+  if (!nb::isinstance<nb::iterable>(sequences)) {
+    fail<TypeError>("sequences is ", nb::repr(sequences).c_str(), "; expected a list with one for each batch entry");
+  }
   std::vector<KVCache::SequenceId> ids;
   for (const nb::handle id : sequences) ids.push_back(read_integer("a sequence", id));
   return ids;
@@ -80,7 +83,7 @@ class Cache : public KVCache {
     const bool mla = !form.is_none();
     const MlaForm chosen = mla ? read_form(form) : MlaForm::cheaper;
     const MlaQueries tensors = mla ? read_mla_queries(arrays, nb::borrow<nb::tuple>(q)) : MlaQueries{};
-    const Operand queries = mla ? tensors.q_nope : arrays.operand("q", q);
+    const Operand queries = mla ? Operand(tensors.q_nope) : arrays.operand("q", q);
     const Layout layout = options.layout;
     const Input rows =
         serving::leading_columns(input_view("q", queries, layout), mla ? tensors.w_uv.shape[1] : v_width_);

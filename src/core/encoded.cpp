@@ -45,7 +45,8 @@ void read_scales(const std::string& name, const Quantized& quantized, const Tens
   }
   view.scales = broadcast_heads(name, scales, shape, quantized.layout);
   if (quantized.format == Format::mxfp8) view.scales.dtype = DType::float8_e8m0;
-  view.encoding.column_scales = view.scales.dim_stride != 0 && view.column_shift == 0;
+  // Even if they repeat, V's MX scales count as each column's own: kernels take the scale of a whole row for a float.
+  view.encoding.column_scales = view.token_shift != 0 || (view.scales.dim_stride != 0 && view.column_shift == 0);
 }
 
 void read_zero_points(const std::string& name, const Quantized& quantized, const Tensor& zero_points, Input& view) {

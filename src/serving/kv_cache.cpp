@@ -81,6 +81,11 @@ struct KVCache::State {
   }
   [[nodiscard]] Range rotated_columns() const { return {config.latent ? v_width : 0, config.head_dim}; }
 
+  void check_apart_from_pools(const Outputs& outputs) const {
+    check_apart(outputs, "the cache", keys.operand());
+    if (values) check_apart(outputs, "the cache", values->operand());
+  }
+
   [[nodiscard]] Input appended(const char* name, const Tensor& tensor, Layout layout, const Heads& like,
                                int64_t width) const {
     check_dtype(name, tensor, config.dtype);
@@ -185,6 +190,7 @@ void KVCache::attend(Sequences sequences, const Operand& q, const Outputs& outpu
       make_problem(queries, state.keys.view(), state.value_view(), state.config.dtype, paging.options, paging.longest);
   Operands operands = bind_outputs(problem, problem.out_shape(), outputs);
   check_apart(outputs, "q", q);
+  state.check_apart_from_pools(outputs);
   check_key_addresses(problem);
   operands.q = queries;
   operands.k = state.keys.view();
@@ -213,6 +219,7 @@ void KVCache::attend_mla(Sequences sequences, const MlaQueries& queries, const O
   const Heads q_rope = heads_view("q_rope", queries.q_rope, options.layout);
   check_between("the head width of q_rope", q_rope.width, rope.size(), rope.size());
   const State::Paging paging = state.paging(sequences, q_rope, options);
+  state.check_apart_from_pools(outputs);
   std::optional<Rotator> rotator;
   if (options.rotary) rotator.emplace(*options.rotary, Range{0, rope.size()});
   serving::MlaCall(queries, state.keys.view(), paging.options, paging.longest)
