@@ -76,6 +76,7 @@ sanitize: tools
 
 emulate: emulate-neon emulate-old-x86
 
+# QEMU's default CPU has byte dot products, and Cortex-A57 has none.
 emulate-neon: tools
 	$(CONFIGURE) -B build/aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	  -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
@@ -84,6 +85,8 @@ emulate-neon: tools
 	FOURSTROKE_ISA=neon FOURSTROKE_TEST_SEEDS=$${FOURSTROKE_TEST_SEEDS:-20} \
 	  qemu-aarch64 -L $(AARCH64_SYSROOT) build/aarch64/tests/cpp/fourstroke_tests --gtest_brief=1
 	qemu-aarch64 -L $(AARCH64_SYSROOT) build/aarch64/tests/cpp/fourstroke_tests --gtest_brief=1 --gtest_filter='Dispatch.*'
+	FOURSTROKE_ISA=neon FOURSTROKE_TEST_SEEDS=$${FOURSTROKE_TEST_SEEDS:-20} qemu-aarch64 -cpu cortex-a57 \
+	  -L $(AARCH64_SYSROOT) build/aarch64/tests/cpp/fourstroke_tests --gtest_brief=1 --gtest_filter='*Integer*'
 
 # Nehalem has no AVX: any instruction that leaks out of a faster path stops the run.
 emulate-old-x86: cpp-tests

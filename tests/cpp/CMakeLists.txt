@@ -1,7 +1,8 @@
 # Each target is one translation unit, since parsing GoogleTest costs more than most of these files. So names in their
 # unnamed namespaces must differ.
 add_library(fourstroke_test_support OBJECT
-  support/allocations.cpp support/array.cpp support/harness.cpp support/inputs.cpp support/scenario.cpp)
+  support/allocations.cpp support/array.cpp support/codes.cpp support/harness.cpp support/inputs.cpp
+  support/scenario.cpp)
 target_include_directories(fourstroke_test_support PUBLIC .)
 target_link_libraries(fourstroke_test_support PUBLIC fourstroke GTest::gtest)
 fourstroke_test_code(fourstroke_test_support -O2)
@@ -12,12 +13,17 @@ target_link_libraries(fourstroke_tests PRIVATE fourstroke_test_support GTest::gt
 fourstroke_test_code(fourstroke_tests -O0)
 add_test(NAME cpp COMMAND fourstroke_tests --gtest_brief=1)
 
+function(fourstroke_model isa source)
+  add_library(fourstroke_${isa} OBJECT ${PROJECT_SOURCE_DIR}/src/cpu/kernels/${source})
+  fourstroke_internal(fourstroke_${isa})
+  target_include_directories(fourstroke_${isa} BEFORE PRIVATE avx512_model)
+  target_compile_definitions(fourstroke_${isa} PRIVATE
+    FOURSTROKE_ISA=${isa} FOURSTROKE_ISA_HEADER="cpu/simd/avx512.h" ${ARGN})
+  target_compile_options(fourstroke_${isa} PRIVATE $<$<CONFIG:Release>:-Og> -Wno-psabi)
+  target_sources(fourstroke_test_support INTERFACE $<TARGET_OBJECTS:fourstroke_${isa}>)
+endfunction()
+
 if("avx512" IN_LIST FOURSTROKE_ISAS)
-  add_library(fourstroke_avx512_model OBJECT ${PROJECT_SOURCE_DIR}/src/cpu/kernels/kernels.cpp)
-  fourstroke_internal(fourstroke_avx512_model)
-  target_include_directories(fourstroke_avx512_model BEFORE PRIVATE avx512_model)
-  target_compile_definitions(fourstroke_avx512_model PRIVATE
-    FOURSTROKE_ISA=avx512_model FOURSTROKE_ISA_HEADER="cpu/simd/avx512.h")
-  target_compile_options(fourstroke_avx512_model PRIVATE $<$<CONFIG:Release>:-Og> -Wno-psabi)
-  target_sources(fourstroke_test_support INTERFACE $<TARGET_OBJECTS:fourstroke_avx512_model>)
+  fourstroke_model(avx512_model kernels.cpp)
+  fourstroke_model(avx512_dot_model dot_kernel.cpp FOURSTROKE_ISA_DOT)
 endif()

@@ -6,7 +6,7 @@
 namespace fourstroke::test {
 namespace {
 
-struct Format {
+struct FloatFormat {
   DType dtype;
   int fraction_bits, bias;
   float (*widen)(std::uint16_t);
@@ -21,11 +21,11 @@ struct Format {
   }
 };
 
-constexpr Format kFormats[] = {{DType::float16, 10, 15, float16_to_float, float_to_float16},
-                               {DType::bfloat16, 7, 127, bfloat16_to_float, float_to_bfloat16}};
+constexpr FloatFormat kFloatFormats[] = {{DType::float16, 10, 15, float16_to_float, float_to_float16},
+                                         {DType::bfloat16, 7, 127, bfloat16_to_float, float_to_bfloat16}};
 
 TEST(Formats, EveryCodeWidensExactly) {
-  for (const Format& format : kFormats) {
+  for (const FloatFormat& format : kFloatFormats) {
     for (int code = 0; code < 0x8000; ++code) {
       const double expected = code < format.infinity()    ? format.magnitude(code)
                               : code == format.infinity() ? kInfinity
@@ -36,7 +36,7 @@ TEST(Formats, EveryCodeWidensExactly) {
 }
 
 TEST(Formats, EveryBoundaryRoundsToNearestEven) {
-  for (const Format& format : kFormats) {
+  for (const FloatFormat& format : kFloatFormats) {
     for (int code = 0; code < format.infinity(); ++code) {
       const auto tie = static_cast<float>((format.magnitude(code) + format.magnitude(code + 1)) / 2);
       for (const auto& [value, expected] : {std::pair{format.widen(code), code},
@@ -51,7 +51,7 @@ TEST(Formats, EveryBoundaryRoundsToNearestEven) {
 }
 
 TEST(Formats, OverflowAndNanSurviveNarrowing) {
-  for (const Format& format : kFormats) {
+  for (const FloatFormat& format : kFloatFormats) {
     EXPECT_EQ(format.narrow(std::numeric_limits<float>::max()), format.infinity());
     EXPECT_EQ(format.narrow(-kInfinity), format.infinity() | 0x8000);
     for (const std::uint32_t nan : {0x7F800001U, 0x7FFFFFFFU, 0xFFC00000U, 0xFFFFFFFFU}) {
@@ -76,7 +76,7 @@ Inputs every_code(DType dtype, int64_t keys) {
 }
 
 TEST_P(VectorCode, CarriesEveryCodeAndRoundsEveryTieToEven) {
-  for (const Format& format : kFormats) {
+  for (const FloatFormat& format : kFloatFormats) {
     for (const int keys : {1, 2}) {
       std::vector<double> expected(0x10000);
       for (int code = 0; code < 0x10000; ++code) {

@@ -7,13 +7,25 @@ namespace {
 
 std::string trace(std::uint64_t seed, const Backend& path) { return concat("seed ", seed, " on ", path.info.name); }
 
-TEST(RandomProblems, MatchTheReference) {
-  for (const std::uint64_t seed : seeds(400)) {
-    const Scenario scenario = random_scenario(seed);
+/// The parameter says whether some of q, k and v are quantized.
+class RandomProblems : public testing::TestWithParam<bool> {
+ protected:
+  static Scenario draw(std::uint64_t seed, bool follows_storage = false) {
+    return GetParam() ? random_quantized_scenario(seed, follows_storage) : random_scenario(seed);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, RandomProblems, testing::Bool(),
+                         [](const auto& kind) { return kind.param ? "quantized" : "plain"; });
+
+TEST_P(RandomProblems, MatchTheReference) {
+  for (const std::uint64_t seed : seeds(GetParam() ? 250 : 400)) {
+    const Scenario scenario = draw(seed, true);
     Inputs inputs = make_inputs(scenario, random_storage(scenario, seed));
     SerialExecutor many(7);
     if (seed % 2 == 0) inputs.options.executor = &many;
-    const Overrides overrides = random_overrides(seed);
+    Overrides overrides = random_overrides(seed);
+    if (inputs.problem().all_in(Format::mxfp8)) overrides.erase("block_kv");
     const Result expected = exact(inputs);
     if (!scenario.nan_key) {
       const std::vector<double> values = expected.out.values();
@@ -26,9 +38,9 @@ TEST(RandomProblems, MatchTheReference) {
   }
 }
 
-TEST(RandomProblems, KeepTheirBitsInAnyStorage) {
+TEST_P(RandomProblems, KeepTheirBitsInAnyStorage) {
   for (const std::uint64_t seed : seeds(100)) {
-    const Scenario scenario = random_scenario(seed);
+    const Scenario scenario = draw(seed);
     const Inputs plain = make_inputs(scenario, {.layout = Layout::thd, .poison = false});
     const Inputs stored = make_inputs(scenario, random_storage(scenario, hash(seed, 1)));
     for (const Backend* path : cpu_paths()) {
@@ -37,9 +49,9 @@ TEST(RandomProblems, KeepTheirBitsInAnyStorage) {
   }
 }
 
-TEST(RandomProblems, KeepTheirBitsWithAnyNumberOfWorkers) {
+TEST_P(RandomProblems, KeepTheirBitsWithAnyNumberOfWorkers) {
   for (const std::uint64_t seed : seeds(50)) {
-    const Scenario scenario = random_scenario(seed);
+    const Scenario scenario = draw(seed);
     Inputs inputs = make_inputs(scenario, random_storage(scenario, seed));
     SerialExecutor one(1);
     SerialExecutor many(Random(seed).pick({2, 3, 16, 200}));
@@ -52,9 +64,9 @@ TEST(RandomProblems, KeepTheirBitsWithAnyNumberOfWorkers) {
   }
 }
 
-TEST(RandomProblems, KeepTheirBitsInAnyBatch) {
+TEST_P(RandomProblems, KeepTheirBitsInAnyBatch) {
   for (const std::uint64_t seed : seeds(60)) {
-    Scenario scenario = random_scenario(seed);
+    Scenario scenario = draw(seed);
     const int64_t chosen = Random(seed).between(0, std::ssize(scenario.sequences) - 1);
     // A neighbour that takes the other kernel, whichever the chosen sequence takes.
     scenario.sequences.push_back({.q_len = scenario.sequences[chosen].q_len > 1 ? 1 : 25, .kv_len = 9, .seed = seed});

@@ -102,6 +102,26 @@ def _visible(
     return visible
 
 
+def rotary_tables(positions, pairs):
+    angles = np.arange(positions)[:, None] * 100 ** -(np.arange(pairs) / pairs)
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+
+
+def rotated(x, first_position, cos, sin, interleaved):
+    """x is bshd. Each pair of columns is a complex number, and is multiplied by its angle's."""
+    turns = (cos + 1j * sin)[first_position : first_position + x.shape[1], None]
+    pairs = np.arange(cos.shape[1])
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    x = x.astype(np.float64)
+    turned = (x[..., real] + 1j * x[..., imaginary]) * turns
+    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    return x
+
+
+def relative_error(actual, exact):
+    return np.linalg.norm(actual.astype(np.float64) - exact) / np.linalg.norm(exact)
+
+
 def assert_close(actual, exact):
     """The documented accuracy: relative L2 error of 5e-6 in float32; in 16 bits, twice that of rounding."""
     assert actual.shape == exact.shape

@@ -81,12 +81,14 @@ std::byte* Array::at(const Index& index) const {
 }
 
 double Array::get(const Index& index) const {
-  if (dtype == DType::boolean) return read<std::uint8_t>(at(index));
+  if (dtype == DType::int8) return read<std::int8_t>(at(index));
+  if (size_of(dtype) == 1) return read<std::uint8_t>(at(index));
   return is_index(dtype) ? static_cast<double>(read_index(at(index), dtype)) : read_float(at(index), dtype);
 }
 
 void Array::set(const Index& index, double value) const {
   if (dtype == DType::boolean) return write(at(index), value != 0);
+  if (size_of(dtype) == 1) return write(at(index), static_cast<std::uint8_t>(static_cast<int>(value)));
   if (dtype == DType::int32) return write(at(index), static_cast<int32_t>(value));
   if (dtype == DType::int64) return write(at(index), static_cast<int64_t>(value));
   write_float(at(index), dtype, value);

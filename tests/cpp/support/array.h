@@ -40,6 +40,7 @@ class Array : public MutableTensor {
   Array(DType type, const std::vector<int64_t>& extents, std::uint64_t scramble = 0);
 
   [[nodiscard]] std::byte* at(const Index& index) const;
+  /// 8-bit floats are read and written as their bytes.
   [[nodiscard]] double get(const Index& index) const;
   void set(const Index& index, double value) const;
 

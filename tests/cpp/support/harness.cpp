@@ -8,9 +8,13 @@
 #include "cpu/backend.h"
 #include "reference/reference.h"
 
-namespace fourstroke::cpu::avx512_model {
-extern const Kernels kKernels;
+// clang-format off
+namespace fourstroke::cpu {
+namespace avx512_model { extern const Kernels kKernels; }
+namespace avx512_dot_model { void integer_rows(const Task& task); }
+namespace neon { extern const Kernels kKernels; }
 }
+// clang-format on
 
 namespace fourstroke::test {
 namespace {
@@ -28,6 +32,30 @@ std::vector<const Backend*> find_cpu_paths() {
   if (__builtin_cpu_supports("fma")) paths.push_back(&model_backend);
 #endif
   return paths;
+}
+
+std::vector<Backend> find_byte_dot_paths() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("fma")) return {};
+  static cpu::Kernels with_dot = cpu::avx512_model::kKernels;
+  with_dot.integer_rows = cpu::avx512_dot_model::integer_rows;
+  static const cpu::Isa plain{"avx512_model", "a model", &cpu::avx512_model::kKernels, true};
+  static const cpu::Isa dot{"avx512_dot_model", "a model", &with_dot, true};
+  return {cpu::backend(plain), cpu::backend(dot)};
+#elif defined(__aarch64__)
+  static const cpu::Isa plain{"neon_plain", "as neon", &cpu::neon::kKernels, true};
+  const cpu::Isa& chosen = cpu::isas().front();
+  if (chosen.kernels->integer_rows == plain.kernels->integer_rows) return {};
+  return {cpu::backend(plain), cpu::backend(chosen)};
+#else
+  return {};
+#endif
+}
+
+bool rounds_weights(const Problem& problem) {
+  const auto integral = [](const Encoding& encoding) { return !encoding.asymmetric && !encoding.column_scales; };
+  return problem.all_in(Format::mxfp8) || (problem.all_in(Format::int8) && integral(problem.q_encoding) &&
+                                           integral(problem.k_encoding) && integral(problem.v_encoding));
 }
 
 Array array_like(const Shape& shape, DType dtype, std::uint64_t scramble) {
@@ -48,6 +76,24 @@ testing::AssertionResult differs_at(std::size_t index, double actual, double exp
   return testing::AssertionFailure() << "element " << index << " is " << actual << "; expected " << expected;
 }
 
+/// A handful of elements is too few to average over, so the worst rounding of one weight, 2^-4, is allowed besides.
+testing::AssertionResult roughly(const std::vector<double>& actual, const std::vector<double>& expected) {
+  double error = 0;
+  double norm = 0;
+  double largest = 0;
+  for (std::size_t n = 0; n < expected.size(); ++n) {
+    if (!std::isfinite(expected[n]) || !std::isfinite(actual[n])) {
+      if (!same_value(actual[n], expected[n])) return differs_at(n, actual[n], expected[n]);
+      continue;
+    }
+    error += (actual[n] - expected[n]) * (actual[n] - expected[n]);
+    norm += expected[n] * expected[n];
+    largest = std::max(largest, std::abs(expected[n]));
+  }
+  if (std::sqrt(error) <= 4e-2 * std::sqrt(norm) + largest / 16) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the relative error is " << std::sqrt(error / norm) << "; expected 4e-2";
+}
+
 testing::AssertionResult lse_close_to(const std::vector<double>& actual, const std::vector<double>& expected) {
   for (std::size_t n = 0; n < expected.size(); ++n) {
     const bool close = std::isfinite(expected[n])
@@ -62,6 +108,11 @@ testing::AssertionResult lse_close_to(const std::vector<double>& actual, const s
 
 const std::vector<const Backend*>& cpu_paths() {
   static const std::vector<const Backend*> paths = find_cpu_paths();
+  return paths;
+}
+
+const std::vector<Backend>& byte_dot_paths() {
+  static const std::vector<Backend> paths = find_byte_dot_paths();
   return paths;
 }
 
@@ -90,8 +141,7 @@ Result run(const Backend& backend, const Inputs& inputs, const Overrides& overri
   const Call call(result.problem, backend, executor_of(inputs.options), overrides);
   // An odd size makes the workspace start off any alignment.
   const GuardedBytes workspace(static_cast<int64_t>(call.plan().workspace_bytes() + inputs.scramble % 64));
-  call.run(bind(call.problem(), inputs.q, inputs.k, inputs.v, result.outputs()),
-           workspace.bytes.first(call.plan().workspace_bytes()));
+  call.run(inputs.bound(call.problem(), result.outputs()), workspace.bytes.first(call.plan().workspace_bytes()));
   EXPECT_TRUE(result.out.gaps_untouched() && result.lse.gaps_untouched());
   return result;
 }
@@ -100,7 +150,7 @@ Result exact(const Inputs& inputs) {
   Result result(inputs, DType::float64);
   const Problem& problem = result.problem;
   const Result narrow(inputs);
-  Operands operands = bind(problem, inputs.q, inputs.k, inputs.v, {narrow.out, result.lse});
+  Operands operands = inputs.bound(problem, {narrow.out, result.lse});
   operands.out = output_view("out", result.out, problem.layout, problem.out_shape());
   reference::attend(problem, operands);
   clear_unowned_rows(problem, operands);
@@ -131,7 +181,8 @@ testing::AssertionResult close_to(const Array& actual, const Array& expected) {
 }
 
 testing::AssertionResult matches(const Result& actual, const Result& expected) {
-  testing::AssertionResult out = close_to(actual.out, expected.out);
+  testing::AssertionResult out = rounds_weights(actual.problem) ? roughly(actual.out.values(), expected.out.values())
+                                                                : close_to(actual.out, expected.out);
   return out ? lse_close_to(actual.lse.values(), expected.lse.values()) : out;
 }
 

@@ -13,6 +13,10 @@ inline constexpr DType kKernelTypes[] = {DType::float32, DType::float16, DType::
 /// Each CPU entry of the table that can run here, and the model of AVX-512. FOURSTROKE_ISA leaves only that path.
 const std::vector<const Backend*>& cpu_paths();
 
+/// One instruction set without its byte dot products, then with them. Empty where neither hardware nor a model has
+/// both.
+const std::vector<Backend>& byte_dot_paths();
+
 /// Stands for any number of threads. It runs its jobs on the calling thread, last first.
 class SerialExecutor final : public Executor {
  public:
@@ -50,6 +54,7 @@ Result exact(const Inputs& inputs);
 
 /// Relative L2 error of at most 5e-6 in float32; in 16 bits, at most twice that of rounding the exact values.
 testing::AssertionResult close_to(const Array& actual, const Array& expected);
+/// Where q, k and v are all int8 or all mxfp8, P may be rounded too, and the limit is 4e-2.
 testing::AssertionResult matches(const Result& actual, const Result& expected);
 /// Any two NaNs count as the same.
 testing::AssertionResult same_bits(const std::vector<double>& actual, const std::vector<double>& expected);

@@ -100,6 +100,16 @@ class InputBuilder {
     return array(scenario_.dtype, {shape.extents.begin(), shape.extents.begin() + shape.rank});
   }
 
+  void encode(Role role, Layout layout, const Array& like) {
+    const std::optional<CodeSpec>& spec = scenario_.codes[static_cast<int>(role)];
+    if (!spec) return;
+    Codes& codes = inputs_.codes[static_cast<int>(role)].emplace(
+        *spec, role, layout, heads_view("like", like, layout), [&](DType dtype, const Shape& shape) {
+          return array(dtype, {shape.extents.begin(), shape.extents.begin() + shape.rank});
+        });
+    if (!storage_.poison) codes.fill_with_zeros();
+  }
+
   Tensor per_sequence(const std::function<int64_t(const SequenceSpec&)>& value) {
     return inputs_.hold(array(storage_.index_type, {batch()}).filled([&](const Index& index) {
       return static_cast<double>(value(scenario_.sequences[index[0]]));
@@ -122,12 +132,19 @@ class InputBuilder {
     const int64_t tokens = packed() ? pack(options().cu_seqlens_q, &SequenceSpec::q_len, 0)
                                     : (batch() > 0 ? scenario_.sequences[0].q_len : 1);
     inputs_.q = heads(storage_.layout, batch(), tokens, scenario_.heads(), scenario_.head_dim);
+    encode(Role::q, storage_.layout, inputs_.q);
   }
 
   void allocate_cache(Layout layout, int64_t batches, int64_t tokens) {
     inputs_.k = heads(layout, batches, tokens, scenario_.kv_heads, scenario_.head_dim);
     inputs_.v = scenario_.v_is_view_of_k ? inputs_.k.slice(inputs_.k.rank - 1, {0, scenario_.v_head_dim})
                                          : heads(layout, batches, tokens, scenario_.kv_heads, scenario_.v_head_dim);
+    encode(Role::k, layout, inputs_.k);
+    if (!scenario_.v_is_view_of_k) {
+      encode(Role::v, layout, inputs_.v);
+    } else if (const std::optional<Codes>& keys = inputs_.codes[1]) {
+      inputs_.codes[2] = keys->leading_columns(scenario_.v_head_dim);
+    }
     if (storage_.poison) return;
     inputs_.k = inputs_.k.filled(0);
     inputs_.v = inputs_.v.filled(0);
@@ -232,7 +249,9 @@ class InputBuilder {
     options().indices = inputs_.hold(indices);
   }
 
-  static void write_row(const Heads& tensor, Slot slot, int64_t head, std::uint64_t seed, bool with_nan = false) {
+  void write_row(Role role, const Heads& tensor, Slot slot, int64_t head, std::uint64_t seed,
+                 bool with_nan = false) const {
+    if (const auto& codes = inputs_.codes[static_cast<int>(role)]) return codes->write_row(slot, head, seed, with_nan);
     auto* row = const_cast<std::byte*>(tensor.row(slot.batch, slot.token, head));
     for (int64_t d = 0; d < tensor.width; ++d) {
       const double value = with_nan && d == tensor.width / 2 ? std::nan("") : normal(hash(seed, d));
@@ -245,7 +264,8 @@ class InputBuilder {
     const Heads q = heads_view("q", inputs_.q, problem.layout);
     for (int64_t query = 0; query < sequence.q_len; ++query) {
       for (int64_t head = 0; head < q.heads; ++head) {
-        write_row(q, {index, problem.sequences[index].q_begin + query}, head, hash(sequence.seed, 'q', query, head));
+        write_row(Role::q, q, {index, problem.sequences[index].q_begin + query}, head,
+                  hash(sequence.seed, 'q', query, head));
       }
     }
   }
@@ -259,8 +279,10 @@ class InputBuilder {
       if (storage_.poison && !seen[key]) continue;
       const Slot slot = problem.slot(index, key);
       const bool nan = scenario_.nan_key == key;
-      write_row(k, slot, head, hash(sequence.seed, 'k', key, head), nan && key % 2 == 0);
-      if (!scenario_.v_is_view_of_k) write_row(v, slot, head, hash(sequence.seed, 'v', key, head), nan && key % 2 == 1);
+      write_row(Role::k, k, slot, head, hash(sequence.seed, 'k', key, head), nan && key % 2 == 0);
+      if (!scenario_.v_is_view_of_k) {
+        write_row(Role::v, v, slot, head, hash(sequence.seed, 'v', key, head), nan && key % 2 == 1);
+      }
     }
   }
 

@@ -85,6 +85,19 @@ void draw_scoring(Scenario& scenario, Random& random) {
   if (random.one_in(5)) scenario.sinks = random_float(random);
 }
 
+CodeSpec random_codes(Random& random, Format format, bool row_scales_only) {
+  using enum Granularity;
+  CodeSpec spec{.format = format,
+                .granularity = random.pick({tensor, head, token, token, row_scales_only ? token : channel}),
+                .scale_type = random.pick({DType::float32, DType::float16, DType::bfloat16}),
+                .zero_granularity = random.pick({tensor, head, token, channel}),
+                .as_bytes = random.one_in(2)};
+  if (format == Format::int8 && !row_scales_only && random.one_in(3)) {
+    spec.zero_type = random.pick({DType::int8, DType::int32, DType::float32});
+  }
+  return spec;
+}
+
 }  // namespace
 
 Scenario random_scenario(std::uint64_t seed) {
@@ -98,6 +111,22 @@ Scenario random_scenario(std::uint64_t seed) {
   draw_sequences(scenario, random);
   draw_visibility(scenario, random);
   draw_scoring(scenario, random);
+  return scenario;
+}
+
+Scenario random_quantized_scenario(std::uint64_t seed, bool follows_storage) {
+  using enum Format;
+  Scenario scenario = random_scenario(hash(seed, 'c'));
+  Random random(hash(seed, 'f'));
+  // These two have arithmetic of their own when q, k and v all have them.
+  const std::optional<Format> all = random.pick<std::optional<Format>>({int8, mxfp8, {}, {}, {}});
+  for (std::optional<CodeSpec>& spec : scenario.codes) {
+    if (!all && (&spec == scenario.codes.data() ? !random.one_in(4) : random.one_in(8))) continue;
+    spec = random_codes(random, all.value_or(random.pick({mxfp8, int8, int8, fp8_e4m3, q8_0, q4_0})), all.has_value());
+    spec->follows_storage = follows_storage;
+  }
+  // The MX scales of K run along the wrong axis for V.
+  if (const auto& k = scenario.codes[1]; k && k->format == mxfp8) scenario.v_is_view_of_k = false;
   return scenario;
 }
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "fourstroke/attention.h"
-#include "support/array.h"
+#include "support/codes.h"
 
 namespace fourstroke::test {
 
@@ -36,8 +36,9 @@ struct Scenario {
   std::optional<MaskSpec> mask{}, block_mask{};
   std::optional<DType> alibi{}, sinks{};
   bool alibi_per_sequence = false;
-  std::optional<int64_t> indices{};  ///< How many each query has.
-  std::optional<int64_t> nan_key{};  ///< Holds a NaN in each sequence, whether or not rows see it.
+  std::optional<int64_t> indices{};                ///< How many each query has.
+  std::optional<int64_t> nan_key{};                ///< Holds a NaN in each sequence, whether or not rows see it.
+  std::array<std::optional<CodeSpec>, 3> codes{};  ///< For q, k and v; none: plain floats.
 
   [[nodiscard]] int64_t heads() const { return kv_heads * group; }
 };
@@ -54,6 +55,8 @@ struct Storage {
 };
 
 Scenario random_scenario(std::uint64_t seed);
+/// Also quantizes some of q, k and v. With `follows_storage`, its values depend on how it is stored.
+Scenario random_quantized_scenario(std::uint64_t seed, bool follows_storage = false);
 Storage random_storage(const Scenario& scenario, std::uint64_t seed);
 Overrides random_overrides(std::uint64_t seed);
 
