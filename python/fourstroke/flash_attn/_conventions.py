@@ -1,0 +1,28 @@
+"""Where flash-attn 2 and Fourstroke say the same thing differently."""
+
+import math
+from typing import TypeAlias
+
+from torch import Tensor
+
+from fourstroke._options import Options
+
+Window: TypeAlias = tuple[int, int]
+
+
+def score_options(
+    softmax_scale: float | None, causal: bool, window_size: Window, softcap: float, alibi_slopes: Tensor | None
+) -> Options:
+    left, right = (None if side < 0 else side for side in window_size)
+    return {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": None if left is None and right is None else (left, right),
+        "softcap": softcap or None,
+        "alibi_slopes": alibi_slopes,
+    }
+
+
+def flash_lse(lse: Tensor) -> Tensor:
+    """A row that sees no key has +inf there, and -inf here."""
+    return lse.masked_fill(lse == -math.inf, math.inf)

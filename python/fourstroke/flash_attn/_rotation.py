@@ -1,0 +1,36 @@
+"""Rotary position embedding from tables of cosines and sines."""
+
+import torch
+from torch import Tensor
+
+
+def per_sequence(name: str, value: int | Tensor, batch: int) -> Tensor:
+    """An int or [B] integers, as [B]."""
+    values = torch.as_tensor(value)
+    if values.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} is {values.dtype}; expected int32 or int64")
+    if values.shape not in ((), (batch,)):
+        raise ValueError(f"{name} has shape {list(values.shape)}; expected [{batch}]")
+    return values.long().expand(batch)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """Turns the leading pairs of x [..., H, D], in float32, by the table rows that positions [...] names."""
+    if cos.ndim != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"the rotary tables have shapes {list(cos.shape)} and {list(sin.shape)}; "
+            f"expected [positions, {x.shape[-1] // 2} or fewer] for both"
+        )
+    outside = positions[(positions < 0) | (positions >= len(cos))]
+    if len(outside):
+        raise ValueError(f"a token is at position {int(outside[0])}; the rotary tables hold 0 to {len(cos) - 1}")
+    pairs = cos.shape[1]
+    if interleaved:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    cos, sin = (table[positions].unsqueeze(-2).float() for table in (cos, sin))
+    turned = x.clone()
+    turned[..., first] = x[..., first] * cos - x[..., second] * sin
+    turned[..., second] = x[..., first] * sin + x[..., second] * cos
+    return turned
