@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(fourstroke VERSION 0.1.0 LANGUAGES CXX)
 
 option(FOURSTROKE_PYTHON "Build the Python module" OFF)
+option(FOURSTROKE_BUNDLE_OPENMP "Install GNU OpenMP's library beside the Python module" OFF)
 option(FOURSTROKE_TESTS "Build the C++ tests" OFF)
 option(FOURSTROKE_BENCHMARKS "Build the microkernel benchmarks" OFF)
 

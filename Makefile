@@ -3,6 +3,7 @@ PYTHON ?= python3
 EXTRAS ?= test
 AARCH64_SYSROOT ?= /usr/aarch64-linux-gnu
 GOOGLETEST_SOURCE ?= /usr/src/googletest
+TORCH_PYTHONS ?= build/torch-2.4/bin/python build/torch-2.16/bin/python
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -18,7 +19,7 @@ CTEST := $(BIN)/ctest --verbose --no-tests=error --test-dir
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: demo test test-cpp test-python tools cpp-tests microbench lint lint-cpp lint-python sanitize emulate \
-        emulate-neon emulate-old-x86 clean
+        emulate-neon emulate-old-x86 test-install clean
 
 demo: .venv/.package
 	$(BIN)/fourstroke run
@@ -30,6 +31,14 @@ test-cpp: cpp-tests
 
 test-python: .venv/.package-$(EXTRAS)
 	$(BIN)/pytest
+
+test-install: $(TORCH_PYTHONS)
+	PYTHON=$(PYTHON) tests/install.sh $(abspath $^)
+
+build/torch-%/bin/python:
+	$(PYTHON) -m venv build/torch-$*
+	$@ -m pip install --quiet --no-compile 'torch==$*.*' pytest hypothesis numpy ml_dtypes safetensors rich || \
+	  { rm -rf build/torch-$*; exit 1; }
 
 tools: .venv/.tools
 

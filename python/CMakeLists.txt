@@ -14,3 +14,13 @@ fourstroke_internal(_core)
 target_compile_definitions(_core PRIVATE FOURSTROKE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE fourstroke)
 install(TARGETS _core LIBRARY DESTINATION fourstroke)
+
+# auditwheel would bundle this library under a new name, and so start a second pool beside PyTorch's. Under its own
+# name, as PyTorch ships it too, whichever copy is loaded first serves both.
+if(FOURSTROKE_BUNDLE_OPENMP)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libgomp.so.1
+                  OUTPUT_VARIABLE libgomp OUTPUT_STRIP_TRAILING_WHITESPACE)
+  file(REAL_PATH ${libgomp} libgomp)
+  install(PROGRAMS ${libgomp} DESTINATION fourstroke RENAME libgomp.so.1)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)
+endif()
