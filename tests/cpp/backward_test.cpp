@@ -1,0 +1,156 @@
+// Gradients and dropout.
+#include "fourstroke/backward.h"
+
+#include "api/backends.h"
+#include "api/call.h"
+#include "support/harness.h"
+#include "support/random.h"
+
+namespace fourstroke::test {
+namespace {
+
+Array shaped_like(const Tensor& tensor, DType dtype, std::uint64_t scramble) {
+  return {dtype, {tensor.shape.begin(), tensor.shape.begin() + tensor.rank}, scramble};
+}
+
+Array noise_like(const Tensor& tensor, std::uint64_t seed) {
+  return normal_array(tensor.dtype, {tensor.shape.begin(), tensor.shape.begin() + tensor.rank}, seed);
+}
+
+/// dQ, dK and dV, then those of the mask and the sinks if there are any.
+std::vector<Array> gradients_on(const Backend& backend, const Inputs& inputs, bool with_mask) {
+  const Result forward = run(backend, inputs);
+  const Array d_out = noise_like(forward.out, 1);
+  const Array d_lse = noise_like(forward.lse, 2);
+  std::vector<Array> arrays;
+  const auto add = [&](const Tensor& input, DType dtype) -> MutableTensor {
+    return arrays.emplace_back(shaped_like(input, dtype, inputs.scramble));
+  };
+  const Options& options = inputs.options;
+  Gradients gradients{add(inputs.q, inputs.q.dtype), add(inputs.k, inputs.q.dtype), add(inputs.v, inputs.q.dtype)};
+  if (with_mask && options.mask && is_float(options.mask->dtype)) gradients.mask = add(*options.mask, DType::float32);
+  if (options.sinks) gradients.sinks = add(*options.sinks, DType::float32);
+  const BackwardOperands operands = bind_backward(forward.problem, inputs.q, inputs.k, inputs.v,
+                                                  {forward.out, forward.lse, d_out, d_lse}, gradients, options);
+  clear_gradients(forward.problem, operands, gradients);
+  backend.backward(forward.problem, operands, executor_of(options));
+  return arrays;
+}
+
+/// A gradient is a difference of terms of about `term`, and may be 0 where they are not: both sizes count.
+testing::AssertionResult gradient_matches(const Array& actual, const Array& expected, DType dtype, double term) {
+  const std::vector<double> got = actual.values();
+  const std::vector<double> wanted = expected.values();
+  double error = 0;
+  double norm = 0;
+  for (std::size_t n = 0; n < got.size(); ++n) {
+    error += (got[n] - wanted[n]) * (got[n] - wanted[n]);
+    norm += wanted[n] * wanted[n] + term * term;
+  }
+  const double tolerance = dtype == DType::float32 ? 1e-5 : dtype == DType::float16 ? 0x1p-10 : 0x1p-7;
+  if (error <= tolerance * tolerance * norm && actual.gaps_untouched()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "relative error " << std::sqrt(error / norm);
+}
+
+Inputs differentiable_inputs(std::uint64_t seed) {
+  Scenario scenario = random_scenario(seed);
+  scenario.indices = scenario.nan_key = std::nullopt;
+  if (seed % 3 == 0) {
+    scenario.rules.dropout_p = 0.25;
+    scenario.rules.seed = seed;
+  }
+  Storage storage = random_storage(scenario, seed);
+  storage.page_size = 0;
+  return make_inputs(scenario, storage);
+}
+
+TEST(Backward, MatchesTheReference) {
+  for (const std::uint64_t seed : seeds(80)) {
+    const Inputs inputs = differentiable_inputs(seed);
+    const Problem problem = inputs.problem();
+    const double term = std::max(std::abs(problem.scale), 0.1) * std::sqrt(static_cast<double>(problem.v_head_dim));
+    const std::vector<Array> expected = gradients_on(backend_named("reference"), inputs, true);
+    for (const Backend* path : cpu_paths()) {
+      const std::vector<Array> actual = gradients_on(*path, inputs, true);
+      for (std::size_t n = 0; n < actual.size(); ++n) {
+        // The sinks' gradients add up a term from every row.
+        const double terms = n < 3 ? 1 : 10 * std::sqrt(static_cast<double>(problem.q_tokens));
+        EXPECT_TRUE(gradient_matches(actual[n], expected[n], problem.dtype, term * terms / 10))
+            << "gradient " << n << ", seed " << seed << " on " << path->info.name;
+      }
+    }
+  }
+}
+
+TEST(Backward, KeepsItsBitsWithAnyNumberOfWorkers) {
+  for (const std::uint64_t seed : seeds(30)) {
+    Inputs inputs = differentiable_inputs(seed);
+    SerialExecutor one(1);
+    SerialExecutor many(64);
+    for (const Backend* path : cpu_paths()) {
+      inputs.options.executor = &one;
+      const std::vector<Array> alone = gradients_on(*path, inputs, seed % 4 == 0);
+      inputs.options.executor = &many;
+      const std::vector<Array> shared = gradients_on(*path, inputs, seed % 4 == 0);
+      for (std::size_t n = 0; n < alone.size(); ++n) {
+        EXPECT_TRUE(same_bits(shared[n].values(), alone[n].values())) << "gradient " << n << ", seed " << seed;
+      }
+    }
+  }
+}
+
+TEST(Backward, ARowMaskedWithTheLeastFloatSpreadsItsGradientEvenly) {
+  Inputs inputs = make_inputs({.head_dim = 1, .v_head_dim = 1, .sequences = {{.q_len = 1, .kv_len = 100}}});
+  inputs.options.mask = inputs.hold(Array(DType::float32, {100}).filled(std::numeric_limits<float>::lowest()));
+  const double d_out = noise_like(inputs.q, 1).values()[0];
+  for (const Backend* path : cpu_paths()) {
+    for (const double dv : gradients_on(*path, inputs, false)[2].values()) EXPECT_NEAR(dv, d_out / 100, 1e-8);
+  }
+}
+
+TEST(Backward, RefusesPagesBeforeWriting) {
+  const Inputs inputs = make_inputs({.sequences = {{.q_len = 2, .kv_len = 8}}}, {.page_size = 4});
+  const Result forward = run(backend_named("auto"), inputs);
+  const Array dq = shaped_like(inputs.q, DType::float32, 0);
+  const Gradients gradients{dq, shaped_like(inputs.k, DType::float32, 0), shaped_like(inputs.v, DType::float32, 0)};
+  EXPECT_EQ(error_of([&] {
+              attention_backward(inputs.q, inputs.k, inputs.v, {forward.out, forward.lse, forward.out}, gradients,
+                                 inputs.options);
+            }),
+            "there is no gradient with block_table");
+  EXPECT_TRUE(dq.untouched());
+}
+
+TEST(Dropout, EveryKernelDropsWhatTheReferenceDrops) {
+  for (const std::uint64_t seed : seeds(30)) {
+    const Inputs inputs = differentiable_inputs(3 * seed);
+    const Result expected = exact(inputs);
+    for (const Backend* path : cpu_paths()) {
+      EXPECT_TRUE(matches(run(*path, inputs, random_overrides(seed)), expected)) << "seed " << seed;
+    }
+  }
+}
+
+TEST(Dropout, KeepsTheRightShareWithoutPatterns) {
+  const Dropout dropout{0.3, 7};
+  const auto kept = [&](int64_t head, int64_t query, std::uint32_t key) {
+    return dropout.stream(0, head, query).draw(key) >= dropout.threshold() ? 0.3 : -0.7;
+  };
+  constexpr int kSide = 300;
+  std::array<double, 4> sums{};
+  for (int query = 0; query < kSide; ++query) {
+    for (std::uint32_t key = 0; key < kSide; ++key) {
+      const double here = kept(0, query, key);
+      sums[0] += here;
+      sums[1] += here * kept(0, query, key + 1);
+      sums[2] += here * kept(0, query + 1, key);
+      sums[3] += here * kept(1, query, key);
+    }
+  }
+  // Four standard deviations of the mean, and of the covariances with each neighbour.
+  EXPECT_NEAR(sums[0], 0, 4 * kSide * std::sqrt(0.21));
+  for (int n = 1; n < 4; ++n) EXPECT_NEAR(sums[n], 0, 4 * kSide * 0.21);
+}
+
+}  // namespace
+}  // namespace fourstroke::test
