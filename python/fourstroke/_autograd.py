@@ -18,21 +18,33 @@ def is_traced() -> bool:
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     )
 
 
-def attention(q: Tensor, k: Any, v: Any, out: Any, return_lse: bool, options: dict[str, Any]) -> Any:
-    if options.get("dropout_p") and options.get("seed") is None:
-        options["seed"] = torch.randint(2**63 - 1, (), device="cpu")
-    differentiated = torch.is_grad_enabled() and (
+def autocast(x: Tensor) -> Tensor:
+    """x as an operator that autocast runs in low precision would receive it."""
+    lowered = x.is_floating_point() and x.dtype is not torch.float64
+    return x.to(torch.get_autocast_dtype("cpu")) if lowered else x
+
+
+def needs_gradient(q: Tensor, k: Any, v: Any, options: dict[str, Any]) -> bool:
+    return torch.is_grad_enabled() and (
         q.requires_grad
         or getattr(k, "requires_grad", False)
         or getattr(v, "requires_grad", False)
         or getattr(options.get("mask"), "requires_grad", False)
         or getattr(options.get("sinks"), "requires_grad", False)
     )
-    if differentiated:
+
+
+def attention(q: Tensor, k: Any, v: Any, out: Any, return_lse: bool, options: dict[str, Any]) -> Any:
+    for name in ("scale", "softcap", "dropout_p"):
+        if hasattr(options.get(name), "requires_grad"):  # The extension would read it as a plain number.
+            options[name] = float(_tensor(name, options[name]))
+    if options.get("dropout_p") and options.get("seed") is None:
+        options["seed"] = torch.randint(2**63 - 1, (), device="cpu")
+    if needs_gradient(q, k, v, options):
         _check_differentiable(k, v, out, options)
     elif not is_traced() or isinstance(k, Quantized) or isinstance(v, Quantized) or options.get("out_format"):
         return _core.attention(q, k, v, out, return_lse, options)
@@ -57,7 +69,7 @@ def _check_differentiable(k: Any, v: Any, out: Any, options: dict[str, Any]) -> 
         )
 
 
-def _tensor(name: str, value: Any) -> Tensor | None:
+def _tensor(name: str, value: Any) -> Any:
     if value is None:
         return None
     tensor = value if isinstance(value, Tensor) else torch.as_tensor(value, device="cpu")

@@ -1,0 +1,93 @@
+"""Routes calls of PyTorch's scaled_dot_product_attention to ours."""
+
+import contextlib
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fourstroke._sdpa import is_causal_bias, scaled_dot_product_attention
+
+_MAX_WIDTH = 1024
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_reasons_given: set[str] = set()
+
+
+def _why_not(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: bool) -> str | None:
+    """The reason to leave a call to PyTorch, if there is one."""
+    for x in (q, k, v) if mask is None or is_causal_bias(mask) else (q, k, v, mask):
+        if type(x) is not Tensor and type(x) is not torch.nn.Parameter:
+            return f"a {type(x).__name__}"
+        if not x.is_cpu:
+            return f"tensors on {x.device.type}"
+        if x.is_nested or x.layout is not torch.strided:
+            return "nested or sparse tensors"
+    if q.dtype not in _DTYPES:
+        return str(q.dtype)
+    if min(q.ndim, k.ndim, v.ndim) < 2 or 0 in q.shape[-3:-2]:
+        return "tensors without heads"
+    if not (0 < q.shape[-1] <= _MAX_WIDTH and 0 < v.shape[-1] <= _MAX_WIDTH):
+        return f"head widths outside 1 to {_MAX_WIDTH}"
+    if enable_gqa and k.shape[-3:-2] != v.shape[-3:-2]:
+        return "key and value with different head counts"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "torch.func transforms or forward-mode derivatives"
+    if not torch._C._get_flash_sdp_enabled():  # which is how callers ask for second derivatives
+        return "calls for which sdpa_kernel() rules out FLASH_ATTENTION"
+    return None
+
+
+@torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
+def _say_once(reason: str) -> None:
+    if reason not in _reasons_given:
+        _reasons_given.add(reason)
+        warnings.warn(f"Fourstroke does not take {reason}; PyTorch computes such attention", stacklevel=3)
+
+
+def _routed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    attend: Any = scaled_dot_product_attention
+    if reason := _why_not(query, key, value, attn_mask, enable_gqa):
+        _say_once(reason)
+        # A CausalBias recognizes PyTorch's function by the name that we have taken over.
+        attend = attn_mask._dispatch if is_causal_bias(attn_mask) else torch._C._nn.scaled_dot_product_attention
+    out: Tensor = attend(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    return out
+
+
+def _rebind(old: object, new: object) -> None:
+    """In every module, because `from torch.nn.functional import ...` leaves a name of its own behind."""
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType) and module not in (torch._C._nn, sys.modules[__name__]):
+            names = object.__getattribute__(module, "__dict__")  # vars() would wake a lazy module
+            for name in [name for name, value in list(names.items()) if value is old]:
+                names[name] = new
+
+
+def patch() -> contextlib.ExitStack:
+    """Routes torch.nn.functional.scaled_dot_product_attention to Fourstroke, in the whole process.
+
+    A call that Fourstroke does not take, such as one in float64 or on a GPU, goes to PyTorch, with one warning for
+    each reason. In a `with` statement the patch ends with the block; otherwise close() on the result ends it.
+    """
+    undo = contextlib.ExitStack()
+    original = torch.nn.functional.scaled_dot_product_attention
+    if original is not _routed:
+        _rebind(original, _routed)
+        undo.callback(_rebind, _routed, original)
+        # In inference, nn.MultiheadAttention and nn.TransformerEncoderLayer would take a fused path of their own.
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+    return undo

@@ -1,0 +1,255 @@
+"""fourstroke.torch against PyTorch's own function in float64."""
+
+import sys
+import types
+import warnings
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from fourstroke import _core, _patch  # noqa: E402
+from fourstroke.torch import patch  # noqa: E402
+from fourstroke.torch import scaled_dot_product_attention as sdpa  # noqa: E402
+
+F = torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch):
+    """The q, k and v of each call that reaches the extension."""
+    torch.manual_seed(0)
+    monkeypatch.setattr(_patch, "_reasons_given", set())
+    seen, attention = [], _core.attention
+    monkeypatch.setattr(_core, "attention", lambda *arguments: seen.append(arguments[:3]) or attention(*arguments))
+    return seen
+
+
+def qkv(q=(2, 4), k=None, v=None, dtype=torch.float32):
+    """Takes the leading axes."""
+    k = q if k is None else k
+    shapes = (*q, 5, 8), (*k, 7, 8), (*(k if v is None else v), 7, 6)
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def with_gradients(out, inputs):
+    return out, *torch.autograd.grad(out.square().sum(), [x for x in inputs if x.requires_grad], materialize_grads=True)
+
+
+def assert_like_pytorch(inputs, attend=sdpa, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        wide = [x.double() if x.is_floating_point() else x for x in inputs]
+        expected = with_gradients(torch._C._nn.scaled_dot_product_attention(*wide, **options).float(), inputs)
+    torch.testing.assert_close(with_gradients(attend(*inputs, **options), inputs), expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "boolean", "additive", "per entry"])
+@pytest.mark.parametrize(
+    ("leading", "gqa"),
+    [
+        ([()], False),
+        ([(3,)], False),
+        ([(2, 4)], False),
+        ([(0, 4)], False),
+        ([(2, 3, 4)], False),
+        ([(2, 1, 2, 3)], False),
+        ([(2, 6), (2, 2)], True),
+        ([(6,), (3,)], True),
+        ([(2, 3, 6), (2, 3, 2)], True),
+        ([(2, 4), (2, 1)], False),
+        ([(2, 1), (2, 4)], False),
+        ([(2, 4), (1, 4)], False),
+        ([(1, 4), (2, 4)], False),
+        ([(2, 4), ()], False),
+        ([(2, 4), (2, 2), (2, 1)], True),
+        ([(2, 3, 4), (2, 1, 4), (1, 3, 1)], False),
+    ],
+    ids=str,
+)
+def test_results_and_gradients(leading, gqa, masking, calls):
+    q, k, v = inputs = qkv(*leading)
+    masks = {
+        "boolean": torch.rand(5, 7) < 0.6,
+        "additive": torch.randn(1, 7, requires_grad=True),
+        "per entry": torch.randn(*q.shape[:-2][:1], *[1] * (q.ndim - 3), 5, 7, requires_grad=True),
+    }
+    inputs = [*inputs, masks[masking]] if masking in masks else inputs
+    assert_like_pytorch(inputs, is_causal=masking == "causal", enable_gqa=gqa, scale=0.4 if gqa else None)
+    for _, *used in calls:
+        assert [x.untyped_storage().data_ptr() for x in used] == [x.untyped_storage().data_ptr() for x in (k, v)]
+
+
+def test_the_result_is_laid_out_like_the_query():
+    q = torch.randn(2, 5, 4, 8, requires_grad=True).transpose(1, 2)
+    assert sdpa(q, q, q).stride() == F.scaled_dot_product_attention(q, q, q).stride() == q.stride()
+    assert sdpa(q.contiguous(), q, q).is_contiguous()
+    assert_like_pytorch([q, *qkv()[1:]], is_causal=True)
+
+
+def test_rows_that_see_nothing():
+    q, k, v = qkv()
+    assert not sdpa(q, k, v, torch.zeros(5, 7, dtype=torch.bool)).any()
+    assert not sdpa(q, k, v, torch.full((5, 7), -torch.inf)).any()
+    assert not sdpa(q, k[:, :, :0], v[:, :, :0]).any()
+    least = torch.full((5, 7), torch.finfo(torch.float32).min)
+    torch.testing.assert_close(sdpa(q, k, v, least), v.mean(2, keepdim=True).expand(2, 4, 5, 6))
+
+
+def test_a_float32_mask_goes_with_bfloat16():
+    inputs, mask = qkv(dtype=torch.bfloat16), torch.randn(5, 7)
+    torch.testing.assert_close(sdpa(*inputs, mask), sdpa(*(x.float() for x in inputs), mask).bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore:Fourstroke does not take")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("make", [causal_upper_left, causal_lower_right])
+def test_causal_bias_objects(make, dtype, calls):
+    inputs = qkv(dtype=dtype)
+    expected = F.scaled_dot_product_attention(*inputs, make(5, 7))
+    with patch():
+        torch.testing.assert_close(F.scaled_dot_product_attention(*inputs, make(5, 7)), expected)
+    assert len(calls) == (dtype is torch.float32)
+
+
+def test_dropout():
+    inputs = qkv()
+    torch.manual_seed(1)
+    first, second = sdpa(*inputs, None, 0.5), sdpa(*inputs, None, 0.5)
+    torch.manual_seed(1)
+    with torch.no_grad():
+        assert torch.equal(sdpa(*inputs, None, 0.5), first)
+    assert not torch.equal(first, second)
+    assert not sdpa(*inputs, dropout_p=1.0).any()
+
+
+def test_bad_input():
+    with pytest.raises(RuntimeError, match="attn_mask is given and is_causal"):
+        sdpa(*qkv(), torch.ones(5, 7), is_causal=True)
+    with pytest.raises(RuntimeError, match="enable_gqa"):
+        sdpa(*qkv((2, 4), (2, 2)))
+    with pytest.raises(ValueError, match="3 heads"):
+        sdpa(*qkv((2, 3), (2, 2)), enable_gqa=True)
+    with pytest.raises(ValueError, match="two axes"):
+        sdpa(*[torch.ones(3)] * 3)
+    with pytest.raises(ValueError, match="attn_mask"):
+        sdpa(*qkv(()), torch.ones(2, 5, 7))
+    with pytest.raises((TypeError, ValueError), match="float64"):
+        sdpa(*qkv(dtype=torch.float64))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast(compiled):
+    q, k, v = inputs = qkv()
+    attend = torch.compile(sdpa, fullgraph=True, backend="aot_eager") if compiled else sdpa
+    with torch.autocast("cpu"):
+        out = attend(q, k, v.bfloat16(), torch.ones(5, 7, dtype=torch.bool))
+    expected = sdpa(*(x.bfloat16() for x in inputs))
+    torch.testing.assert_close(with_gradients(out, inputs), with_gradients(expected, inputs))
+
+
+def test_inference_mode():
+    inputs = qkv()
+    with torch.inference_mode():
+        out = sdpa(*(x.clone() for x in inputs))
+    assert out.is_inference() and torch.equal(out, sdpa(*inputs))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(reentrant):
+    inputs = qkv()
+    checkpoint(sdpa, *inputs, use_reentrant=reentrant).square().sum().backward()
+    torch.testing.assert_close([x.grad for x in inputs], with_gradients(sdpa(*inputs), inputs)[1:], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("leading", [[(2, 6), (2, 2)], [(2, 3, 4), (2, 1, 4)]], ids=str)
+def test_compile(leading):
+    torch.compiler.reset()
+    compiled = torch.compile(sdpa, fullgraph=True, backend="aot_eager")
+    assert_like_pytorch(qkv(*leading), compiled, is_causal=True, enable_gqa=True)
+
+
+def test_export():
+    class Attention(torch.nn.Module):
+        def forward(self, q, k, v):
+            return sdpa(q, k, v, is_causal=True)
+
+    exported = torch.export.export(Attention(), tuple(x.detach() for x in qkv())).module()
+    assert_like_pytorch(qkv(), lambda *x, is_causal: exported(*x), is_causal=True)
+
+
+def test_patch_routes_calls_until_it_ends(calls, monkeypatch):
+    early = types.ModuleType("early")
+    early.attend = torch._C._nn.scaled_dot_product_attention
+    monkeypatch.setitem(sys.modules, "early", early)
+    with pytest.raises(KeyError), patch():
+        with patch():
+            assert_like_pytorch(qkv(), F.scaled_dot_product_attention, is_causal=True)
+        assert_like_pytorch(qkv(), early.attend)
+        raise KeyError
+    assert len(calls) == 2
+    assert F.scaled_dot_product_attention is early.attend is torch._C._nn.scaled_dot_product_attention
+
+    undo = patch()
+    F.scaled_dot_product_attention(*qkv())
+    undo.close()
+    F.scaled_dot_product_attention(*qkv())
+    assert len(calls) == 3
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_patch_reaches_pytorch_s_layers(training, calls):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True).train(training)
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.set_grad_enabled(training):
+        expected = layer(x, src_key_padding_mask=padding)
+        with patch():
+            torch.testing.assert_close(layer(x, src_key_padding_mask=padding), expected)
+    assert len(calls) == 1 and torch.backends.mha.get_fastpath_enabled()
+
+
+def _second_derivative(attend, q, k, v):
+    with sdpa_kernel(SDPBackend.MATH):
+        (dq,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
+    return torch.autograd.grad(dq.square().sum(), q)
+
+
+def _nested(attend, q, k, v):
+    x = torch.nested.nested_tensor([torch.ones(3, 2, 8), torch.ones(5, 2, 8)], layout=torch.jagged).transpose(1, 2)
+    return attend(x, x, x).unbind()
+
+
+HANDED_BACK = {
+    "float64": lambda attend, *x: attend(*(t.double() for t in x)),
+    "meta": lambda attend, *x: attend(*(t.to("meta") for t in x)).shape,
+    "widths": lambda attend, q, k, v: attend(q, k, v.repeat(1, 1, 1, 200)),
+    "head counts": lambda attend, q, k, v: attend(q, k[:, :2], v, enable_gqa=True),
+    "torch.func": lambda attend, q, k, v: torch.func.grad(lambda q: attend(q, k, v).sum())(q),
+    "sdpa_kernel": _second_derivative,
+    "NestedTensor": _nested,
+}
+
+
+@pytest.mark.parametrize("reason", HANDED_BACK)
+def test_patch_hands_back_what_we_do_not_take_and_says_so_once(reason, calls):
+    inputs, run = qkv(), HANDED_BACK[reason]
+    expected = run(F.scaled_dot_product_attention, *inputs)
+    with patch(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.testing.assert_close(run(F.scaled_dot_product_attention, *inputs), expected)
+    (said,) = [str(warning.message) for warning in caught if "Fourstroke" in str(warning.message)]
+    assert reason in said and not calls
+
+
+def test_patch_under_compile(calls):
+    compiled = torch.compile(lambda *x: F.scaled_dot_product_attention(*x), fullgraph=True, backend="aot_eager")
+    with patch():
+        assert_like_pytorch(qkv(), compiled)
+        with pytest.warns(UserWarning, match="float64"):
+            compiled(*qkv(dtype=torch.float64))
+    compiled(*qkv())
+    assert len(calls) == 1
