@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import fourstroke as fs
 import numpy as np
 import pytest
-from fourstroke._bench import dense, footprint, peers, quantized, rounds, suite
+from fourstroke._bench import dense, footprint, peers, quantized, rounds, suite, training
 from fourstroke._bench.problem import Form, Problem
 from fourstroke._bench.rotation import own_copies, rotating
 from fourstroke._bench.trial import Case, Contender, Goal, Setting, Trial
@@ -145,7 +145,38 @@ def test_cases_are_picked_by_name_or_by_its_beginning():
     assert suite.select(["pages of 1"]) == ["pages of 1"]
     assert suite.select(["fp8_e4m3-causal"]) == ["fp8_e4m3 causal 2k"]
     assert suite.select(["dense"]) == [case.name for case in dense.CASES]
-    assert suite.select([]) == list(suite.NAMES)
+    assert [name for name in suite.NAMES if name not in suite.select([])] == suite.select(["model"]) != []
+
+
+@pytest.mark.parametrize("layout", ["bshd", "bhsd"])
+@pytest.mark.parametrize("name", ["causal", "window", "encoder"])
+@pytest.mark.parametrize(("build", "products"), [(training.backward, 5), (training.both_passes, 7)])
+def test_training_cases_check_their_gradients(build, products, name, layout):
+    if build is training.both_passes:
+        pytest.importorskip("torch")
+    shape, options = SMALL[name]
+    problem = Problem(dataclasses.replace(shape, dtype="float32", layout=layout), **options)
+    trial = build(problem)
+    assert trial.flops == products / 2 * problem.flops()
+    assert len(trial.peers) == (build is training.both_passes)
+    for contender in (trial.ours, *trial.peers):
+        assert 0 < contender.error <= trial.tolerance
+        np.testing.assert_array_equal(contender.next_call()()[0], contender.next_call()()[0])
+
+
+@pytest.mark.parametrize(("peer_seconds", "met"), [(16e-6, True), (14e-6, False)])
+def test_slack_and_tokens_per_second(peer_seconds, met):
+    peer = rounds.Rival("torch", "sdpa", peer_seconds, peer_seconds / 20e-6, 0)
+    timing = rounds.Timing(1, 20e-6, 0, (0, 0), "compute", 1, 1, [peer], None)
+    result = suite.Result("case", "bfloat16", "bshd", 0, 0, 0, 1, Goal(slack_seconds=5e-6), timing, tokens=2)
+    assert result.goal_met() is met
+    assert result.tokens_per_second() == pytest.approx({"fourstroke": 1e5, "sdpa": 2 / peer_seconds})
+
+
+@pytest.mark.skipif(not footprint.measurable(), reason="needs Linux's count of resident memory")
+def test_the_footprint_of_the_backward_leaves_out_the_gradients():
+    shape = Shape(64, 4, 4, 128, 128, 64, 64, "float32")
+    assert abs(footprint.extra_bytes(shape, backward=True)) < footprint.float32_gradient_bytes(shape) / 2
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])

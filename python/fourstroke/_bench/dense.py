@@ -1,6 +1,7 @@
 """Plain attention, from prefill to decode, against the peers."""
 
 import functools
+import importlib
 from collections.abc import Callable
 
 import fourstroke as fs
@@ -27,6 +28,15 @@ def _on_torch_tensors(problem: Problem) -> Contender:
     return Contender(
         "fourstroke", next_call, problem.sample.error(adapter.to_numpy(next_call()()), problem.shape.layout)
     )
+
+
+def _through_the_sdpa_adapter(problem: Problem) -> Contender:
+    adapter = peers.load("torch")
+    attend = importlib.import_module("fourstroke.torch").scaled_dot_product_attention
+    next_call = always(
+        attend, *(adapter.to_torch(problem.arranged(x, "bhsd")) for x in (problem.q, problem.k, problem.v))
+    )
+    return Contender("fourstroke", next_call, problem.sample.error(adapter.to_numpy(next_call()()), "bhsd"))
 
 
 def dense(
@@ -74,4 +84,10 @@ CASES = (
     Case("MLA 128", dense(1, (128, 1), (1, 4096), (576, 512)), Goal(share=0.8)),
     Case("tiny", dense(1, (1, 1), (16, 16), 64), Goal(speedup=1)),
     Case("tiny from torch", dense(1, (1, 1), (16, 16), 64, ours=_on_torch_tensors), Goal(speedup=1), needs="torch"),
+    Case(
+        "tiny SDPA",
+        dense(1, (1, 1), (16, 16), 64, ours=_through_the_sdpa_adapter),
+        Goal(slack_seconds=5e-6),
+        needs="torch",
+    ),
 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import fourstroke as fs
+from fourstroke import _core
 from fourstroke._bench.quantized import FORMATS, Scheme
 from fourstroke._options import Format
 from fourstroke._workload import Shape
@@ -31,8 +33,19 @@ def sizings(dtypes: Sequence[str], layout: str) -> list[tuple[Shape, Format | No
     return [*floats, *quantized] if measurable() else []
 
 
-def extra_bytes(shape: Shape, kv_format: Format | None = None) -> int:
-    request = json.dumps({"shape": dataclasses.asdict(shape), "format": kv_format, "threads": fs.get_num_threads()})
+def backward_shapes(dtypes: Sequence[str], layout: str) -> list[Shape]:
+    return [Shape(1, 2, 1, 32768, 32768, 64, 64, dtype, layout) for dtype in dtypes if measurable()]
+
+
+def float32_gradient_bytes(shape: Shape) -> int:
+    return 4 * sum(map(math.prod, shape.extents()))
+
+
+def extra_bytes(shape: Shape, kv_format: Format | None = None, backward: bool = False) -> int:
+    threads = fs.get_num_threads()
+    request = json.dumps(
+        {"shape": dataclasses.asdict(shape), "format": kv_format, "backward": backward, "threads": threads}
+    )
     return int(subprocess.run([sys.executable, "-m", __name__, request], stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -53,7 +66,18 @@ def _measure_here(shape: Shape, kv_format: Format | None) -> int:
     return _status_bytes("VmHWM") - before
 
 
+def _measure_backward_here(shape: Shape) -> int:
+    """The gradients count as output."""
+    tensors, options = shape.random(), {"causal": True, **shape.layout_options()}
+    out, lse = fs.attention(*tensors, return_lse=True, **options)
+    d_out = np.ones_like(out)
+    before = _status_bytes("VmRSS")
+    gradients = _core.attention_backward(*tensors, out, lse, d_out, None, False, options)
+    return _status_bytes("VmHWM") - before - sum(int(gradient.nbytes) for gradient in gradients[:3])
+
+
 if __name__ == "__main__":
     request = json.loads(sys.argv[1])
     fs.set_num_threads(request["threads"])
-    print(_measure_here(Shape(**request["shape"]), request["format"]))
+    shape = Shape(**request["shape"])
+    print(_measure_backward_here(shape) if request["backward"] else _measure_here(shape, request["format"]))

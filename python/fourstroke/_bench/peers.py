@@ -19,7 +19,7 @@ PEERS = {
 }
 
 # A peer may round more often than we do. This only has to tell attention from something else.
-_TOLERANCES = 10
+TOLERANCES = 10
 
 # The forms do not depend on our layout, so one race serves both.
 _winners: dict[object, str] = {}
@@ -48,7 +48,7 @@ def best_form(name: str, problem: Problem) -> Contender | None:
             print(f"{name} ({label}) is left out: {refusal}", file=sys.stderr)
             continue
         error = problem.sample.error(form.as_bshd(out), "bshd")
-        if not error <= _TOLERANCES * problem.sample.tolerance:
+        if not error <= TOLERANCES * problem.sample.tolerance:
             print(f"{name} ({label}) is left out: its error is {error:.1e}", file=sys.stderr)
             continue
         next_call = rotating(form.bind, *form.caches, cold=problem.decoding)

@@ -26,6 +26,12 @@ def to_numpy(tensor: torch.Tensor) -> Tensor:
     return tensor.float().numpy()
 
 
+def with_backward(forward: "functools.partial[Any]", d_out: torch.Tensor) -> Call:
+    """A call that also takes the gradients of the positional arguments of `forward`."""
+    inputs = [tensor.requires_grad_() for tensor in forward.args]
+    return lambda: torch.autograd.grad(forward(), inputs, d_out)
+
+
 def forms(problem: Problem) -> dict[str, Callable[[], Form]]:
     torch.set_num_threads(fs.get_num_threads())
     # Folding turns is_causal into a mask, which it cannot skip tiles by.

@@ -9,15 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import fourstroke as fs
-from fourstroke._bench import dense, footprint, peers, quantized, serving
+from fourstroke._bench import dense, footprint, model, peers, quantized, serving, training
 from fourstroke._bench.rounds import Rival, Timing, time_trial
 from fourstroke._bench.trial import Case, Goal, Setting
 from fourstroke._workload import Shape
 
-GROUPS = {"dense": dense.CASES, "serving": serving.CASES, "quantized": quantized.CASES}
+GROUPS = {
+    "dense": dense.CASES,
+    "serving": serving.CASES,
+    "quantized": quantized.CASES,
+    "training": training.CASES,
+    "model": model.CASES,
+}
 CASES = tuple(case for group in GROUPS.values() for case in group)
 MEMORY = "memory"
-NAMES = (*(case.name for case in CASES), MEMORY)
+BACKWARD_MEMORY = "backward memory"
+NAMES = (*(case.name for case in CASES), MEMORY, BACKWARD_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -31,9 +38,17 @@ class Result:
     tolerance: float
     goal: Goal
     timing: Timing | None  #: A wrong result is not timed.
+    tokens: int = 0
 
     def peer(self, name: str) -> Rival | None:
         return next((peer for peer in self.timing.peers if peer.name == name), None) if self.timing else None
+
+    def tokens_per_second(self) -> dict[str, float]:
+        """Ours and each peer's, for a case that runs a whole model."""
+        if not (self.timing and self.tokens):
+            return {}
+        seconds = {"fourstroke": self.timing.seconds, **{peer.form: peer.seconds for peer in self.timing.peers}}
+        return {name: self.tokens / taken for name, taken in seconds.items()}
 
     def goal_met(self) -> bool | None:
         """None where there is no goal, or where it hangs on a peer that did not run."""
@@ -45,6 +60,8 @@ class Result:
             verdicts.append(self.timing.share >= self.goal.share)
         if self.goal.speedup:
             verdicts.append(rival.speedup >= self.goal.speedup if rival else None)
+        if self.goal.slack_seconds:
+            verdicts.append(self.timing.seconds * (1 - rival.speedup) <= self.goal.slack_seconds if rival else None)
         return False if False in verdicts else None if None in verdicts or not verdicts else True
 
 
@@ -54,6 +71,7 @@ class Footprint:
     kv_format: str | None
     extra_bytes: int
     goal_bytes: int = footprint.GOAL_BYTES
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,7 @@ class Report:
         fields = dataclasses.asdict(self)
         for entry, result in zip(fields["results"], self.results, strict=True):
             entry["goal_met"] = result.goal_met()
+            entry["tokens_per_second"] = result.tokens_per_second()
         return {"version": 1, **fields}
 
 
@@ -89,7 +108,8 @@ def select(patterns: Sequence[str]) -> list[str]:
         return found
 
     chosen = {name for pattern in patterns for name in matches(pattern)}
-    return [name for name in NAMES if name in chosen or not patterns]
+    chosen = chosen or set(NAMES) - {case.name for case in CASES if case.on_request}
+    return [name for name in NAMES if name in chosen]
 
 
 def run_case(case: Case, setting: Setting, rounds: int | None) -> Result:
@@ -106,6 +126,7 @@ def run_case(case: Case, setting: Setting, rounds: int | None) -> Result:
         trial.tolerance,
         case.float32_goal if case.float32_goal and setting.dtype == "float32" else case.goal,
         None if wrong else time_trial(trial, setting.dtype, rounds),
+        trial.tokens,
     )
 
 
@@ -136,7 +157,8 @@ def run(
         for layout in layouts
     ]
     sizings = footprint.sizings(dtypes, layouts[0]) if MEMORY in names else []
-    total = len(steps) + len(sizings)
+    backward_shapes = footprint.backward_shapes(dtypes, layouts[0]) if BACKWARD_MEMORY in names else []
+    total = len(steps) + len(sizings) + len(backward_shapes)
     if total == 0:
         raise ValueError(f"{names[0]} needs what is missing here: another --dtype, PyTorch, or Linux's count of memory")
     for number, (case, setting) in enumerate(steps, 1):
@@ -145,4 +167,8 @@ def run(
     for number, (shape, kv_format) in enumerate(sizings, len(steps) + 1):
         announce(f"[{number}/{total}] {MEMORY}, {kv_format or shape.dtype}, {shape.layout}")
         report.memory.append(Footprint(shape, kv_format, footprint.extra_bytes(shape, kv_format)))
+    for number, shape in enumerate(backward_shapes, len(steps) + len(sizings) + 1):
+        announce(f"[{number}/{total}] {BACKWARD_MEMORY}, {shape.dtype}, {shape.layout}")
+        extra_bytes = footprint.extra_bytes(shape, backward=True)
+        report.memory.append(Footprint(shape, None, extra_bytes, footprint.float32_gradient_bytes(shape), True))
     return report

@@ -28,6 +28,7 @@ class Trial:
     kv_bytes: float
     peers: Sequence[Contender] = ()
     baseline: Contender | None = None  #: Another call of our own.
+    tokens: int = 0  #: That one call takes through a whole model.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Setting:
 class Goal:
     share: float | None = None  #: Of the limit.
     speedup: float | None = None  #: Over the baseline, or without one over PyTorch.
+    slack_seconds: float | None = None  #: How much longer than that rival we may take.
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Case:
     float32_goal: Goal | None = None
     dtypes: tuple[str, ...] = DTYPES
     needs: str | None = None  #: A peer, without which the case is left out.
+    on_request: bool = False  #: It runs only when it is named.
 
 
 def always(function: Callable[..., object], *args: object, **keywords: object) -> Callable[[], Call]:

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, nargs="+", action="extend", choices=choices, help=help)
 
     several(
-        "--case", f"{', '.join(suite.GROUPS)}, or names or their beginnings; default: all of {', '.join(suite.NAMES)}"
+        "--case",
+        f"{', '.join(suite.GROUPS)}, or names or their beginnings: {', '.join(suite.NAMES)}; default: all but model",
     )
     several("--dtype", "default: bfloat16", (*DTYPES, "all"))
     several("--layout", "default: bshd", (*_LAYOUTS, "all"))
@@ -44,7 +45,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.plot:
         if not importlib.util.find_spec("matplotlib"):
             raise ValueError("--plot needs: pip install matplotlib")
-        if names == [suite.MEMORY]:
+        if set(names) <= {suite.MEMORY, suite.BACKWARD_MEMORY}:
             raise ValueError("--plot shows speeds; expected a case besides memory")
         from fourstroke._bench import plot
 
@@ -88,7 +89,7 @@ def _print_report(report: suite.Report) -> None:
 def _memory_row(entry: suite.Footprint) -> list[str]:
     shape = entry.shape
     return [
-        entry.kv_format or shape.dtype,
+        f"{shape.dtype}, backward" if entry.backward else entry.kv_format or shape.dtype,
         f"{shape.heads}/{shape.kv_heads}",
         f"{shape.q_len} x {shape.kv_len}",
         f"{entry.extra_bytes / 1e6:.1f} MB",
@@ -113,6 +114,7 @@ def _row(result: suite.Result) -> dict[str, str]:
         else "",
         **{name: ratio(result.peer(name)) for name in peers.PEERS},
         "our baseline": f"{baseline.name} {ratio(baseline)}" if baseline else "",
+        "tokens/s": ", ".join(f"{name} {rate:.1f}" for name, rate in result.tokens_per_second().items()),
         "error": f"{result.error:.1e}",
         "goal": _goal(result.goal),
         "met": _VERDICTS[result.goal_met()],
@@ -120,5 +122,5 @@ def _row(result: suite.Result) -> dict[str, str]:
 
 
 def _goal(goal: Goal) -> str:
-    parts = [f"{goal.share:.0%}" if goal.share else "", f"{goal.speedup:.2g}x" if goal.speedup else ""]
-    return " ".join(parts).strip()
+    parts = [f"{goal.share:.0%}" if goal.share else "", f"{goal.speedup:.3g}x" if goal.speedup else ""]
+    return " ".join([*parts, f"+{duration(goal.slack_seconds)}" if goal.slack_seconds else ""]).strip()
