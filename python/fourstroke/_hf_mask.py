@@ -25,7 +25,7 @@ class RuleMask(Tensor):
     matrix: Tensor | None
 
     def __new__(cls, shape: Any, dtype: torch.dtype, options: dict[str, Any], build: Any = None) -> "RuleMask":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         self.scalars = {name: value for name, value in options.items() if not isinstance(value, Tensor)}
         self.tensor_names = [name for name in options if name not in self.scalars]
         for name in self.tensor_names:
@@ -40,10 +40,10 @@ class RuleMask(Tensor):
             self.matrix = self.build()
         return self.matrix
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default and args[0].matrix is None:  # as activation checkpointing does
             return cls(args[0].shape, args[0].dtype, options_of(args[0], args[0].shape), args[0].build)
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
@@ -58,7 +58,7 @@ class RuleMask(Tensor):
         dtype, scalars = context
         return RuleMask(shape, dtype, {**scalars, **tensors})
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"RuleMask({tuple(self.shape)}, {self.scalars})"
 
 
@@ -146,12 +146,17 @@ def make_mask(
     mask_function: MaskFunction = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
     **others: Any,
 ) -> Tensor | None:
     """The function that AttentionMaskInterface calls."""
+    if torch.device(device).type != "cpu":
+        raise ValueError(f'the model is on device {device}; expected the CPU, or attn_implementation="sdpa"')
     compiling = torch.compiler.is_compiling()
     if not compiling:
         q_offset = int(q_offset)  # A static cache goes on to advance its tensor in place.
+        if attention_mask is not None and attention_mask.shape[-1] == kv_length == q_length and attention_mask.all():
+            attention_mask = None  # which leaves the packed layout open
     arguments = {
         "batch_size": batch_size,
         "q_length": q_length,
@@ -168,7 +173,7 @@ def make_mask(
         # Unless the model itself reads the matrix, the compiler drops it as dead code.
         matrix = masking_utils.eager_mask(**arguments)
         if matrix is not None and rules is not None:
-            matrix.fourstroke_rules = rules
+            matrix.fourstroke_rules = rules  # type: ignore[attr-defined]
         return matrix
     unrestricted = mask_function is masking_utils.bidirectional_mask_function
     if unrestricted and others.get("allow_is_bidirectional_skip") and (attention_mask is None or attention_mask.all()):

@@ -40,7 +40,8 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: b
     return None
 
 
-@torch.compiler.assume_constant_result  # so that it runs while a graph is traced, and does not break it
+# Marked so that it runs while a graph is traced, and does not break the graph.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _say_once(reason: str) -> None:
     if reason not in _reasons_given:
         _reasons_given.add(reason)

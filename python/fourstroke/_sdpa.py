@@ -62,13 +62,13 @@ def scaled_dot_product_attention(
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
     """On four axes. PyTorch lays the result out like q, and callers rely on that when they view() it."""
     options["mask"] = mask
-    out: Tensor
     if q.is_contiguous() or q.stride(1) >= q.stride(2):
-        out = attention(q, k, v, None, False, options)
+        out: Tensor = attention(q, k, v, None, False, options)
         return out
     options["layout"] = "bshd"
-    out = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, False, options)
-    return out.transpose(1, 2)
+    return torch.transpose(
+        attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, False, options), 1, 2
+    )
 
 
 def _broadcast_and_attend(
@@ -82,10 +82,11 @@ def _broadcast_and_attend(
         raise invalid("at least two axes each")
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (_with_rank(x, max(rank, 4)) for x in (q, k, v))
+    broadcast: Any = torch.broadcast_shapes
     try:
-        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
-        kv_heads = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
-        heads = q.shape[-3:-2] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], kv_heads)
+        batch = broadcast(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        kv_heads = broadcast(k.shape[-3:-2], v.shape[-3:-2])
+        heads = q.shape[-3:-2] if enable_gqa else broadcast(q.shape[-3:-2], kv_heads)
     except RuntimeError:
         raise invalid("leading axes that broadcast, or with enable_gqa=True fewer heads in key and value") from None
     if mask is not None:

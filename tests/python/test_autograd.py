@@ -3,16 +3,14 @@
 import subprocess
 import sys
 
+import fourstroke as fs
 import numpy as np
 import pytest
 
-import fourstroke as fs
-
 torch = pytest.importorskip("torch")
 
-from torch.utils.checkpoint import checkpoint  # noqa: E402
-
 from fourstroke import _autograd, _torch_ops  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

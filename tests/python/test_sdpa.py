@@ -8,13 +8,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
-from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
-
 from fourstroke import _core, _patch  # noqa: E402
 from fourstroke.torch import patch  # noqa: E402
 from fourstroke.torch import scaled_dot_product_attention as sdpa  # noqa: E402
+from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 F = torch.nn.functional
 

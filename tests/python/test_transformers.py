@@ -202,11 +202,11 @@ def test_packed_documents_do_not_mix(family, how):
         offsets = torch.tensor([0, *lengths]).cumsum(0).int()
         inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 11, "max_length_k": 11}
     if "padding" in how:
-        inputs["attention_mask"] = torch.ones_like(IDS)
+        inputs["attention_mask"] = (torch.arange(33) < 31).view(3, 11).long()
     assert_trains_alike(
         pair(family),
-        lambda model: model(IDS, **inputs).logits.flatten(0, 1),
-        lambda model: torch.cat([model(ids[None]).logits[0] for ids in IDS.flatten().split(lengths)]),
+        lambda model: model(IDS, **inputs).logits.flatten(0, 1)[:31],
+        lambda model: torch.cat([model(ids[None]).logits[0] for ids in IDS.flatten().split(lengths)])[:31],
     )
 
 
@@ -216,6 +216,10 @@ def test_plain_patterns_build_no_quadratic_mask(family, calls, no_matrices):
     for padding in PADDINGS.values():
         model(IDS, attention_mask=padding)
     model(IDS, position_ids=torch.arange(11)[None] % 6, use_cache=False)
+    documents = [{"input_ids": ids.tolist()} for ids in IDS]
+    packed = hf.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
+    model(**packed, attention_mask=torch.ones(1, 33))
+    assert calls[-1][-1]["cu_seqlens_k"].tolist() == [0, 11, 22, 33]
     for cache in ("dynamic", "static"):
         model.generate(IDS, attention_mask=PADDINGS["left"], max_new_tokens=2, cache_implementation=cache)
     masks = [options["mask"] for *_, options in calls if options.get("mask") is not None]
@@ -281,6 +285,11 @@ def test_keywords_that_we_cannot_honour_are_refused(name):
     q = torch.zeros(1, 1, 3, 1)
     with pytest.raises(ValueError, match=f"does not take {name}"):
         attend(q, q, q, **{name: torch.ones(1)})
+
+
+def test_a_model_on_another_device_is_refused():
+    with pytest.raises(ValueError, match="expected the CPU"):
+        hf.AttentionMaskInterface()["fourstroke"](batch_size=1, q_length=2, kv_length=2, device="meta")
 
 
 def test_offsets_that_cannot_be_honoured_are_refused():
