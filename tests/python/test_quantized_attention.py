@@ -61,6 +61,25 @@ def test_a_needle_does_not_erase_the_haystack(format, kernel, queries):
         assert relative_error(fs.attention(*tensors), exact(*tensors)) <= 4e-2
 
 
+@pytest.mark.parametrize("format", ["int8", "mxfp8"])
+@pytest.mark.parametrize("keys", [128, 1024])
+@pytest.mark.parametrize("sink_score", [5, 6, 7, 9])
+def test_an_attention_sink_does_not_erase_its_neighbours(format, keys, sink_score):
+    q, k, v = normal(1, 64, 1, 64), normal(1, keys, 1, 64), normal(1, keys, 1, 64, seed=1)
+    q[..., 0], k[..., 0], k[0, 0] = 4, 0, 0
+    k[0, 0, 0, 0] = 2 * sink_score
+    v[0, 1:] += normal(64)  # Lost weights then add up, and do not cancel.
+    tensors = quantize_all(format, q, k, v)
+    assert relative_error(fs.attention(*tensors), exact(*tensors)) <= 4e-2
+
+
+@pytest.mark.parametrize("format", ["int8", "mxfp8"])
+@pytest.mark.parametrize("size", [1e-35, 1e34])
+def test_the_size_of_v_does_not_matter(format, size):
+    tensors = quantize_all(format, normal(1, 64, 1, 64), normal(1, 200, 1, 64), size * normal(1, 200, 1, 32))
+    assert relative_error(fs.attention(*tensors), exact(*tensors)) <= 4e-2
+
+
 @on_both_kernels
 def test_mxfp8_rounds_p_along_the_keys(kernel, queries):
     """With the largest score first, the running maximum never moves, and P is what the definition gives."""
