@@ -31,6 +31,7 @@ using U32x16 = std::uint32_t __attribute__((vector_size(64)));
 template <class Vector, class Lane>
 [[gnu::noinline]] Vector each(const Lane& lane) {
   Vector result{};
+  // NOLINTNEXTLINE(bugprone-signed-char-misuse): extending the sign is the instruction's job.
   for (int n = 0; n < static_cast<int>(sizeof result / sizeof result[0]); ++n) result[n] = lane(n);
   return result;
 }
