@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+_CAPSULE = type(np.empty(0).__dlpack__())
+
 
 class DtypeCodes(dict[object, int]):
     """The place of a NumPy dtype among `names`, or -1. Filled on demand, as ml_dtypes is slow to import."""
@@ -36,6 +38,8 @@ def refuse_tangent(torch: Any, name: str, tensor: Any) -> None:
 
 def exported(name: str, array: Any, writable: bool) -> object:
     """Anything but a NumPy array, as a DLPack capsule, a DLPack producer or a NumPy array."""
+    if type(array) is _CAPSULE:
+        return array
     if torch := torch_of(array):
         if not array.is_cpu:
             raise ValueError(f"{name} is on device {array.device}; expected the CPU: use {name}.cpu()")

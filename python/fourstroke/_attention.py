@@ -100,13 +100,13 @@ def attention(
     Raises:
         ValueError, TypeError: On bad input, before anything is written.
     """
-    options = dict(locals())
+    options = locals().copy()
     del options["q"], options["k"], options["v"], options["out"], options["return_lse"]
     options["dropout_p"] = dropout_p or None
     if torch_of(q):
-        import fourstroke._autograd as autograd  # here, because it imports PyTorch
+        import fourstroke._autograd  # here, because it imports PyTorch
 
-        return autograd.attention(cast(Any, q), k, v, out, return_lse, options)
+        return fourstroke._autograd.attention(cast(Any, q), k, v, out, return_lse, options)
     if dropout_p and seed is None:
         options["seed"] = int(np.random.randint(2**63 - 1, dtype=np.int64))
     return _core.attention(q, k, v, out, return_lse, options)

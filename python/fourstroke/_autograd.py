@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils.dlpack import to_dlpack
 
 from fourstroke import _core, _torch_ops
 from fourstroke._arrays import refuse_tangent
@@ -44,6 +46,8 @@ def attention(q: Tensor, k: Any, v: Any, out: Any, return_lse: bool, options: di
             options[name] = float(_tensor(name, options[name]))
     if options.get("dropout_p") and options.get("seed") is None:
         options["seed"] = torch.randint(2**63 - 1, (), device="cpu")
+    if out is None and not return_lse and (result := attend_plainly(q, k, v, options)) is not None:
+        return result
     if needs_gradient(q, k, v, options):
         _check_differentiable(k, v, out, options)
     elif not is_traced() or isinstance(k, Quantized) or isinstance(v, Quantized) or options.get("out_format"):
@@ -54,6 +58,22 @@ def attention(q: Tensor, k: Any, v: Any, out: Any, return_lse: bool, options: di
             raise ValueError(f"out is {out.dtype} of shape {out.shape}; expected {result.dtype} of {result.shape}")
         result = out.copy_(result)
     return (result, lse) if return_lse else result
+
+
+def attend_plainly(q: Tensor, k: Any, v: Any, options: dict[str, Any]) -> Tensor | None:
+    """The usual eager call without the checks of each tensor, which take a third of a tiny one; else None."""
+    if is_traced() or not (type(q) is type(k) is type(v) is Tensor and forward_ad._current_level < 0):
+        return None
+    if (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled():
+        return None
+    try:
+        if not q.is_contiguous() or q.is_neg() or k.is_neg() or v.is_neg():
+            return None
+        out = torch.empty_like(q)
+        _core.attention(to_dlpack(q), to_dlpack(k), to_dlpack(v), to_dlpack(out), False, options)
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return None  # Nothing has run. The checked call takes a V of another width or a trained mask, or says why not.
+    return out
 
 
 def _check_differentiable(k: Any, v: Any, out: Any, options: dict[str, Any]) -> None:

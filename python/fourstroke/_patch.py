@@ -27,9 +27,10 @@ def _why_not(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, enable_gqa: b
             return "nested or sparse tensors"
     if q.dtype not in _DTYPES:
         return str(q.dtype)
-    if min(q.ndim, k.ndim, v.ndim) < 2 or 0 in q.shape[-3:-2]:
+    q_shape, v_shape = q.shape, v.shape
+    if len(q_shape) < 2 or len(v_shape) < 2 or (len(q_shape) > 2 and q_shape[-3] == 0):
         return "tensors without heads"
-    if not (0 < q.shape[-1] <= _MAX_WIDTH and 0 < v.shape[-1] <= _MAX_WIDTH):
+    if not (0 < q_shape[-1] <= _MAX_WIDTH and 0 < v_shape[-1] <= _MAX_WIDTH):
         return f"head widths outside 1 to {_MAX_WIDTH}"
     if enable_gqa and k.shape[-3:-2] != v.shape[-3:-2]:
         return "key and value with different head counts"
