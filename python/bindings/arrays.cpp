@@ -208,6 +208,9 @@ Results::Results(Arrays& arrays, nb::handle q, nb::handle out, const ResultShape
         "out does not match out_format; expected an fs.Quantized of that format for role 'q' with it, and an array "
         "without");
   }
+  if (const int64_t width = shape.out.extents[shape.out.rank - 1]; codes) {
+    check_between("the head width of out", codes->head_dim, width, width);
+  }
   outputs_.out = std::bit_cast<MutableTensor>(Tensor(written));
   if (codes && codes->scales) outputs_.scales = std::bit_cast<MutableTensor>(*codes->scales);
 }
