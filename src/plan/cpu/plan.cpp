@@ -14,7 +14,6 @@ namespace {
 
 constexpr int64_t kItemStateBytes = 288 << 10;  // Q and O of an item share a 512 KiB L2 with one key block.
 constexpr int64_t kWideRow = 512;               // Beyond this D + Dv, a full key block would crowd them out.
-constexpr int64_t kNarrowToken = 2048;          // Bytes of K. 32 longer tokens, in bshd, evict each other from L2.
 constexpr int64_t kHeadRunBytes = 8192;         // Interleaved heads are read together in runs of up to this size.
 constexpr int64_t kEnoughItems = 64;            // One sequence is split until it can occupy this many workers,
 constexpr Range kSplitKeys{256, 1024};          // into quarters within these bounds, or more keys if it is very long.
@@ -45,6 +44,14 @@ Forced read_overrides(const Overrides& overrides) {
   return forced;
 }
 
+/// Long blocks spread the softmax's fixed cost, but in bshd the rows of a long block of long tokens evict each other
+/// from L2. The choice may not look at the layout, which must not change a result.
+int64_t few_rows_block(const Problem& problem) {
+  const int64_t token_bytes = problem.kv_heads * problem.k_encoding.bytes(problem.head_dim);
+  // The keys of a block should share V's MX scales.
+  return token_bytes > 2048 ? 16 : token_bytes > 512 || problem.v_encoding.column_scales ? 32 : 64;
+}
+
 Arithmetic choose_arithmetic(const Problem& problem) {
   if (problem.all_in(Format::mxfp8)) return Arithmetic::mxfp8;
   // Integer sums need one factor for a whole row, and no offset.
@@ -70,8 +77,7 @@ class Planner {
   Planner(const Problem& problem, const Chip& chip, const Overrides& overrides)
       : problem_(problem), chip_(chip), forced_(read_overrides(overrides)) {
     plan_.chip = chip;
-    const int64_t token_bytes = problem.kv_heads * problem.k_encoding.bytes(problem.head_dim);
-    plan_.few_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(token_bytes > kNarrowToken ? 16 : 32));
+    plan_.few_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(few_rows_block(problem)));
     plan_.many_rows_block_kv = static_cast<int>(forced_.block_kv.value_or(widths() > kWideRow ? 64 : kMaxBlockKv));
     plan_.arithmetic = choose_arithmetic(problem);
     if (plan_.arithmetic != Arithmetic::mxfp8) return;
