@@ -46,7 +46,7 @@ add_library(fourstroke::fourstroke ALIAS fourstroke)
 target_compile_features(fourstroke PUBLIC cxx_std_20)
 target_include_directories(fourstroke PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(fourstroke PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(fourstroke PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 set_source_files_properties(src/api/backends.cpp PROPERTIES COMPILE_DEFINITIONS FOURSTROKE_VERSION="${PROJECT_VERSION}")
 
 # Gives a target the project's private headers and flags. Results keep their bits only if the compiler fuses nothing

@@ -44,7 +44,7 @@ installs git "git+file://$checkout"
 tools/bin/pip install --quiet --no-deps --target site dist/*.whl
 for interpreter in "$@"; do
   echo "== the wheel, with PyTorch $("$interpreter" -c 'from importlib.metadata import version; print(version("torch"))')"
-  PYTHONPATH=$work/site "$interpreter" -m pytest --quiet source/tests/python \
-    -k 'test_runtime or test_flash_attn or test_distributed or test_autograd or test_torch'
+  PYTHONPATH=$work/site "$interpreter" -m pytest --quiet \
+    source/tests/python/test_{runtime,flash_attn*,distributed}.py
 done
 echo "== all installations work"

@@ -1,4 +1,5 @@
 // The default executor. OpenMP is what PyTorch uses too, so inside it there is one pool, not two that fight.
+#include <dlfcn.h>
 #include <omp.h>
 #include <pthread.h>
 
@@ -12,12 +13,17 @@ namespace {
 constexpr int kMaxThreads = 1024;
 
 std::atomic<int> chosen_threads = 0;
+std::atomic<bool> pool_is_lost = false;
 
 #ifndef KMP_VERSION_MAJOR
 // A forked child inherits GNU OpenMP's record of its threads but not the threads, and would wait for them forever.
 // Ending the pool just before the fork lets both processes start a new one. LLVM's runtime sees to this itself.
-[[maybe_unused]] const int fork_handler =
-    pthread_atfork([] { omp_pause_resource(omp_pause_soft, omp_get_initial_device()); }, nullptr, nullptr);
+// The function is looked up, as the runtime inside older PyTorch wheels lacks it; a child there works on one thread.
+const auto end_pool =
+    reinterpret_cast<decltype(&omp_pause_resource_all)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+[[maybe_unused]] const int fork_handler = end_pool != nullptr
+                                              ? pthread_atfork([] { end_pool(omp_pause_soft); }, nullptr, nullptr)
+                                              : pthread_atfork(nullptr, nullptr, [] { pool_is_lost = true; });
 #endif
 
 class OpenMpExecutor final : public Executor {
@@ -39,6 +45,7 @@ void set_num_threads(int count) {
 }
 
 int get_num_threads() {
+  if (pool_is_lost) return 1;
   if (const int chosen = chosen_threads; chosen > 0) return chosen;
   static const int quota = cpu::cpu_quota().value_or(kMaxThreads);
   return std::min(omp_get_max_threads(), quota);

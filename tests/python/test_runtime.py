@@ -101,9 +101,10 @@ def test_other_python_threads_run_during_a_call():
         other.join()
 
 
-def test_a_forked_child_can_call_after_its_parent_did():
-    code = """
-        import os, signal, fourstroke as fs
+@pytest.mark.parametrize("first", ["sys", pytest.param("torch", marks=needs_torch)])
+def test_a_forked_child_can_call_after_its_parent_did(first):
+    code = f"""
+        import {first}, os, signal, fourstroke as fs
         fs.set_num_threads(3)
         check()
         if os.fork() == 0:
