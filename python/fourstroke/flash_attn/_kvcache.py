@@ -53,7 +53,8 @@ def flash_attn_with_kvcache(
         # Each row of the cache is then a page that holds a whole sequence.
         block_table = per_sequence("cache_batch_idx", cache_batch_idx, len(q))[:, None]
 
-    trained = [x for x in (q, k_cache, v_cache, k, v) if x is not None and x.requires_grad]
+    floats = (q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, alibi_slopes)
+    trained = [x for x in floats if isinstance(x, Tensor) and x.requires_grad]
     lengths = None if cache_seqlens is None else per_sequence("cache_seqlens", cache_seqlens, len(q))
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"kv_lens": lengths, "kv_starts": cache_leftpad, "block_table": block_table}
