@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fourstroke as fs
 import numpy as np
@@ -15,7 +16,13 @@ import pytest
 from oracle import qkv
 
 CPU_PATHS = {b["name"].removeprefix("cpu:"): b for b in fs.info()["backends"] if b["name"].startswith("cpu:")}
-needs_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs PyTorch")
+TORCH = importlib.util.find_spec("torch")
+needs_torch = pytest.mark.skipif(TORCH is None, reason="needs PyTorch")
+needs_plain_libgomp = pytest.mark.xfail(
+    TORCH is not None and any(Path(TORCH.origin).parent.glob("lib/libgomp-*")),
+    reason="this PyTorch loads its renamed libgomp even if another is loaded",
+    strict=True,
+)
 
 CHECK = """
 import numpy as np
@@ -146,7 +153,9 @@ def test_torch_is_neither_needed_nor_imported():
 
 @needs_torch
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("imports", ["torch, fourstroke as fs", "fourstroke as fs, torch"])
+@pytest.mark.parametrize(
+    "imports", ["torch, fourstroke as fs", pytest.param("fourstroke as fs, torch", marks=needs_plain_libgomp)]
+)
 def test_torch_and_fourstroke_share_one_pool(imports):
     code = f"""
         import os, {imports}
