@@ -177,5 +177,5 @@ def test_tensors_without_plain_cpu_memory_are_refused(torch):
         fs.attention(q, k, v.to("meta"))
     with pytest.raises(TypeError, match="k is a sparse"):
         fs.attention(q, k.to_sparse(), v)
-    with pytest.raises(TypeError, match=r"q is torch\.int8"):
-        fs.attention(q.to(torch.int8), k, v)
+    with pytest.raises(TypeError, match=r"q is torch\.int16"):
+        fs.attention(q.to(torch.int16), k, v)

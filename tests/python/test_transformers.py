@@ -188,7 +188,7 @@ def test_greedy_generation(family, padding, cache):
 def test_prefill_in_pieces(family, static):
     ours, eager = pair(family)
     cache = hf.StaticCache(ours.config, max_cache_len=20) if static else hf.DynamicCache(config=ours.config)
-    pieces = [ours(piece, past_key_values=cache).logits for piece in IDS.split([3, 5, 1, 2], 1)]
+    pieces = [ours(piece, cache=cache).logits for piece in IDS.split([3, 5, 1, 2], 1)]
     assert_close(torch.cat(pieces, 1), eager(IDS).logits)
 
 

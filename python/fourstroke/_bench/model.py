@@ -30,7 +30,7 @@ class _Session:
         tokenize = transformers.AutoTokenizer.from_pretrained(_MODEL)
         text = inspect.getsource(argparse)  # Any long, real text would do.
         self._tokens = tokenize(text, return_tensors="pt", truncation=True, max_length=_CONTEXT + _DECODED).input_ids
-        self._cache = self.prefill().past_key_values
+        self._cache = self.prefill().cache
         #: They depend on every layer of the prefill too, through the cache.
         self.logits: Tensor = self._torch.cat(self.decode()).float().numpy()
 
@@ -39,7 +39,7 @@ class _Session:
 
     def decode(self) -> list[Any]:
         steps = self._tokens[:, _CONTEXT:].split(1, 1)
-        logits = [self._model(token, past_key_values=self._cache).logits for token in steps]
+        logits = [self._model(token, cache=self._cache).logits for token in steps]
         self._cache.crop(-_DECODED)
         return logits
 
