@@ -1,0 +1,221 @@
+#include "plan/ascend/checklist.h"
+
+#include <bit>
+
+namespace fourstroke::ascend {
+namespace {
+
+/// The checks read the tiling data, as the kernel does, and not the decisions that it came from.
+class Checklist {
+ public:
+  Checklist(const KernelPlan& plan, const std::vector<Limit>& limits)
+      : plan_(plan),
+        limits_(limits),
+        tiling_(plan.tiling),
+        layout_(tiling_.layout),
+        schedule_(tiling_.schedule),
+        in_flight_(schedule_.v2_lag - schedule_.v1_lag + (schedule_.v2_before_v1 ? 0 : 1)),
+        rows_(tiling_.block_q * tiling_.heads_per_task) {}
+
+  [[nodiscard]] std::vector<Check> invariants() const {
+    const bool ordered =
+        schedule_.v1_lag <= schedule_.c2_lag && schedule_.c2_lag + (schedule_.v2_before_v1 ? 1 : 0) <= schedule_.v2_lag;
+    const uint32_t state = std::min(layout_.row_max.slots, layout_.row_sum.slots);
+    const bool combines = layout_.partial_out.slots > 0 && layout_.combine_out.slots > 0;
+    return {
+        {"I1", "stroke order", ordered,
+         concat("each turn runs ", stroke_order(schedule_), ", with a flag on each edge"),
+         "that every flag is set and awaited"},
+        merged_heads("I2", "heads of a group share a task"),
+        {"I3", "each task owns its state", state >= in_flight_,
+         concat(state, " slots of max and sum for up to ", in_flight_, " tasks in flight")},
+        {"I4", "one task walks the keys, or a combine follows", combines == (tiling_.kv_splits > 1),
+         concat("kv_splits = ", tiling_.kv_splits, combines ? ", with" : ", without",
+                " partial results and a combine")},
+        unquantized("I5", "scales run along the reduction axis", "there are no scales"),
+    };
+  }
+
+  [[nodiscard]] std::vector<Check> pipeline() const {
+    const bool streamed = layout_.accumulator.memory == Memory::gm;
+    const uint32_t most_pending = std::max({layout_.scores.slots, layout_.products.slots, in_flight_});
+    const bool direct = layout_.scores.memory == Memory::ub;
+    return {
+        {"O1", "pipeline complete", schedule_.c2_lag > 0 && schedule_.v2_lag < kTileRing,
+         concat(plan_.design.stages, " stages, PRELOAD_N = ", schedule_.c2_lag, "; a ring of ", kTileRing,
+                " tiles covers the longest lag, ", schedule_.v2_lag)},
+        {"O2", "V1 spares what V2 still needs", layout_.rescale.slots >= in_flight_,
+         concat("V2 runs ", schedule_.v2_before_v1 ? "before" : "after", " V1; ", layout_.rescale.slots,
+                " rescale slots for ", in_flight_, " tiles in flight")},
+        {"O3", "no division in slot addressing", std::has_single_bit(kTileRing) && schedule_.v2_lag < kTileRing,
+         concat("the tile ring is masked with ", kTileRing - 1, "; every other slot counter wraps by comparison")},
+        {"O4", "flags, not barriers", !direct || plan_.chip.has_direct_paths(),
+         concat("both ends use mode ", plan_.chip.sync_mode(), ", and the ", plan_.chip.name,
+                plan_.chip.has_direct_paths() ? " has" : " lacks", " the direct paths, which the plan ",
+                direct ? "uses" : "does not use"),
+         "that the modes agree at every call"},
+        {"O5", "O_acc in GM is fenced", !streamed || layout_.accumulator_inbox.slots > 0,
+         streamed
+             ? concat("streamed through ", layout_.accumulator_inbox.slots, " UB slots, with MTE3_MTE2 between tiles")
+             : "O_acc stays in UB",
+         streamed ? "that no load overtakes a store" : ""},
+        {"O6", "barrier positions listed", tiling_.cores <= plan_.chip.cores,
+         concat("one as each core leaves a kernel: ", planned_barriers(tiling_), " on ", tiling_.cores, " groups"),
+         "the count executed"},
+        {"O7", "flag ids and counts in range", most_pending <= 15 && kProductsFree <= 10,
+         concat("ids 0 to ", int{kProductsFree}, " of 0 to 10; at most ", most_pending, " of 15 sets pending"),
+         "that no flag is left set"},
+    };
+  }
+
+  [[nodiscard]] std::vector<Check> specialization() const {
+    const bool direct = layout_.scores.memory == Memory::ub;
+    const bool one_variant =
+        direct == (layout_.products.memory == Memory::ub) && direct == (layout_.weights.memory == Memory::l1);
+    return {
+        {"O13", "three tiers of specialization", one_variant,
+         concat("target: ", plan_.chip.name, ", ", name_of(plan_.workload.dtype),
+                "; constexpr: ", plan_.workload.causal ? "causal" : "not causal", ", S, P and PV ",
+                direct ? "on chip" : "through GM", "; the rest at run time")},
+        {"O14", "dummy blocks", layout_.results.slots > 0 && layout_.outbox.slots > 0,
+         "both kinds of core have buffers, so the kernel is mixed and each runs the other's dummy",
+         "that neither issues the other's instructions"},
+        merged_heads("O15", "heads merged along M"),
+        unquantized("O16", "quantized sub-loop", "no sub-loop is needed"),
+    };
+  }
+
+  [[nodiscard]] std::vector<Check> base() const {
+    const Strides& out = tiling_.out;
+    const uint64_t heads = uint64_t{tiling_.kv_heads} * tiling_.group;
+    const uint64_t token_stride = (plan_.workload.layout == Layout::bshd ? heads : 1) * tiling_.v_head_dim;
+    const uint64_t tiles = ceil_div(ceil_div(plan_.workload.longest_keys, tiling_.block_kv), tiling_.kv_splits);
+    const uint64_t p_bytes = uint64_t{pad(rows_, kFractal)} * tiling_.block_kv * kElementBytes;
+    return {
+        capacity(),
+        {"2", "slots by meaning", layout_.weights.slots >= in_flight_,
+         concat(layout_.weights.slots, " P slots for ", in_flight_, " tiles in flight; S has ", layout_.scores.slots,
+                " and PV ", layout_.products.slots, ", each with its own counter")},
+        {"3", "cross-core timing",
+         std::min(layout_.scores.slots, layout_.products.slots) > 0 && schedule_.v1_lag <= schedule_.c2_lag,
+         "S and PV wait for a free slot, and every stroke waits only for strokes that come earlier in the loop",
+         "freedom from races and deadlock"},
+        {"4", "padding rows", tiling_.chunk_rows % 8 == 0,
+         concat(rows_, " rows, head by head, padded with zeros to ", pad(rows_, kFractal), "; chunks of ",
+                tiling_.chunk_rows, " are basic blocks; padding is never stored")},
+        {"5", "mask boundary", tiling_.block_kv % kLanes == 0,
+         concat("Bk = ", tiling_.block_kv,
+                ", so lane masks start on a repeat; the mask value is finite; hidden tiles never enter the pipeline")},
+        {"5b", "first tile and division", layout_.accumulator.slots > 0 && layout_.row_sum.slots > 0,
+         "the first tile writes O_acc and reads no rescale factor; a sum is at least 1; empty rows are zeroed",
+         "that nothing unwritten is read"},
+        {"6", "16 bits straight through the cube", layout_.weights.slot_bytes == p_bytes,
+         concat("P takes ", layout_.weights.slot_bytes, " bytes a slot as ", name_of(plan_.workload.dtype),
+                ", and the workspace holds no copy of V")},
+        {"7", "strided output", out.token == token_stride,
+         concat("one strided copy a head, its tokens ", out.token, " elements apart"),
+         "that each element is written once"},
+        {"8", "many rows with many tiles", layout_.results.slot_bytes >= 4 * pad(rows_, kFractal) * tiling_.n_base,
+         concat("L0C holds ", pad(rows_, kFractal), " rows by ", tiling_.n_base, "; a task has up to ", tiles,
+                " tiles"),
+         "the accuracy"},
+        workspace_rows(),
+        workspace_size(),
+        optimum(),
+    };
+  }
+
+ private:
+  [[nodiscard]] Check merged_heads(const char* id, const char* title) const {
+    const auto about_heads = [](const Limit& limit) { return limit.decision.field == &Design::heads_per_task; };
+    const Limit& limit = *std::find_if(limits_.begin(), limits_.end(), about_heads);
+    return {id, title, limit.bound == Bound::optimum || limit.bound == Bound::hardware,
+            concat(tiling_.heads_per_task, " of ", tiling_.group, " heads a task (", limit.reason, ")")};
+  }
+
+  [[nodiscard]] Check unquantized(const char* id, const char* title, const char* consequence) const {
+    return {id, title, size_of(plan_.workload.dtype) == kElementBytes,
+            concat("the inputs are ", name_of(plan_.workload.dtype), ", so ", consequence)};
+  }
+
+  [[nodiscard]] Check capacity() const {
+    Check check{"1", "capacity", true, ""};
+    for (const Memory memory : kLocalMemories) {
+      uint64_t end = 0;
+      for (const auto& [name, field] : attention_buffers()) {
+        const Buffer& buffer = layout_.*field;
+        if (buffer.memory == memory) end = std::max(end, buffer.offset + uint64_t{buffer.slots} * buffer.slot_bytes);
+      }
+      check.ok = check.ok && end <= plan_.chip.capacity(memory);
+      check.detail +=
+          concat(check.detail.empty() ? "" : ", ", name_of(memory), " ", end, " of ", plan_.chip.capacity(memory));
+    }
+    return check;
+  }
+
+  [[nodiscard]] Check workspace_rows() const {
+    const bool aligned = tiling_.score_stride % kFractal == 0 && tiling_.score_stride >= tiling_.block_kv &&
+                         tiling_.product_stride % kBlockFloats == 0 &&
+                         tiling_.product_stride >= pad(tiling_.v_head_dim, kFractal);
+    return {"9", "workspace slots rotate, with aligned rows", aligned,
+            concat("no segment grows with the keys; rows lie ", tiling_.score_stride, " (S, P) and ",
+                   tiling_.product_stride, " (PV) elements apart")};
+  }
+
+  [[nodiscard]] Check workspace_size() const {
+    uint64_t per_core = 0;
+    for (const Buffer* buffer : {&layout_.scores, &layout_.weights, &layout_.products, &layout_.accumulator}) {
+      if (buffer->memory == Memory::gm) per_core += uint64_t{buffer->slots} * buffer->slot_bytes;
+    }
+    const uint64_t per_task = layout_.partial_out.slot_bytes + layout_.partial_lse.slot_bytes;
+    const uint64_t total = per_core * tiling_.cores + per_task * tiling_.tasks;
+    return {
+        "9b", "workspace sized by the cores used", tiling_.cores <= tiling_.tasks && total == plan_.workspace_bytes(),
+        concat(per_core, " bytes x ", tiling_.cores, " cores + ", per_task, " x ", tiling_.tasks, " tasks = ", total)};
+  }
+
+  [[nodiscard]] Check optimum() const {
+    Check check{"10", "every shortfall names its bound", true, ""};
+    for (const Limit& limit : limits_) {
+      if (limit.bound == Bound::optimum) continue;
+      check.ok = check.ok && limit.bound != Bound::nothing;
+      check.detail += concat(check.detail.empty() ? "" : "; ", limit.decision.name, " (", limit.reason, ")");
+    }
+    if (check.detail.empty()) check.detail = "every decision is at its optimum";
+    return check;
+  }
+
+  const KernelPlan& plan_;
+  const std::vector<Limit>& limits_;
+  const TilingData& tiling_;
+  const BufferLayout& layout_;
+  const Schedule& schedule_;
+  uint32_t in_flight_, rows_;
+};
+
+}  // namespace
+
+std::vector<Check> run_checklist(const KernelPlan& plan, const std::vector<Limit>& limits) {
+  const Checklist checklist(plan, limits);
+  std::vector<Check> checks;
+  for (const auto& part :
+       {checklist.invariants(), checklist.pipeline(), checklist.specialization(), checklist.base()}) {
+    checks.insert(checks.end(), part.begin(), part.end());
+  }
+  return checks;
+}
+
+std::string stroke_order(const Schedule& schedule) {
+  const auto stroke = [](const char* name, uint32_t lag) {
+    return lag == 0 ? concat(", ", name, "(j)") : concat(", ", name, "(j-", lag, ")");
+  };
+  const std::string v1_c2 = stroke("V1", schedule.v1_lag) + stroke("C2", schedule.c2_lag);
+  const std::string v2 = stroke("V2", schedule.v2_lag);
+  return "C1(j)" + (schedule.v2_before_v1 ? v2 + v1_c2 : v1_c2 + v2);
+}
+
+uint64_t planned_barriers(const TilingData& tiling) {
+  return uint64_t{tiling.cores} * (1 + kVectorCores + (tiling.kv_splits > 1 ? kVectorCores : 0));
+}
+
+}  // namespace fourstroke::ascend

@@ -1,0 +1,29 @@
+// The Ascend planner, the method's host tiling: a pure function of the problem and the chip.
+#pragma once
+
+#include "plan/ascend/layout.h"
+#include "plan/ascend/roofline.h"
+
+namespace fourstroke::ascend {
+
+/// Split-KV is for long keys, and gives each split at least a few tiles.
+inline constexpr uint32_t kSplitFromKeys = 2048;
+inline constexpr uint32_t kKeysPerSplit = 512;
+/// The least K_BASE that the planner aims for. Two such slots in L0A bound the rows of a task.
+inline constexpr uint32_t kShallowestK = 64;
+
+struct KernelPlan {
+  const Chip& chip;
+  Workload workload;
+  Design pinned, design;
+  Footprint footprint;
+  Roofline roofline;
+  TilingData tiling;
+
+  [[nodiscard]] uint64_t workspace_bytes() const { return footprint.used(Memory::gm); }
+};
+
+/// Refuses overrides that cannot fit. Too few slots do fit: the checklist fails, and the model shows why.
+KernelPlan make_plan(const Problem& problem, const Chip& chip, const Overrides& overrides = {});
+
+}  // namespace fourstroke::ascend

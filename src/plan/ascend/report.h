@@ -1,0 +1,15 @@
+// A plan for people, as the method's design report, and for programs.
+#pragma once
+
+#include "plan/ascend/planner.h"
+#include "plan/json.h"
+
+namespace fourstroke::ascend {
+
+inline constexpr const char* kVerification =
+    "run only on a model of the AI core; it has met neither the vendor's compiler nor an NPU";
+
+std::string design_report(const KernelPlan& plan);
+JsonObject to_json(const KernelPlan& plan);
+
+}  // namespace fourstroke::ascend

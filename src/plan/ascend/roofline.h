@@ -1,0 +1,22 @@
+// A closed-form estimate of a design's time: the slowest of three ceilings. It leaves out launches and stalls.
+#pragma once
+
+#include "plan/ascend/design.h"
+
+namespace fourstroke::ascend {
+
+struct Roofline {
+  double hbm_bytes = 0;
+  double l2_hit_rate = 0;  ///< Of the traffic that a larger cache would absorb.
+  double core_use = 0;     ///< The mean core's tiles over the busiest core's, among all of the chip's.
+  double hbm_us = 0;       ///< K and V, through HBM or through each core's path to L2, whichever is slower.
+  double cube_us = 0;
+  double cross_core_us = 0;  ///< The vector cores, or the hand-offs to and from them.
+
+  [[nodiscard]] double estimated_us() const { return std::max({hbm_us, cube_us, cross_core_us}); }
+  [[nodiscard]] const char* regime() const;
+};
+
+Roofline estimate(const Chip& chip, const Workload& workload, const Design& design, uint64_t workspace_bytes);
+
+}  // namespace fourstroke::ascend

@@ -1,0 +1,86 @@
+// Everything that the planner tells the kernel. Plain C++17 data, compiled for both the host and the device.
+#pragma once
+
+#include <cstdint>
+
+namespace fourstroke::ascend {
+
+constexpr uint32_t kBlockBytes = 32;  ///< The unit of copies and of alignment. Softmax state takes one block a row.
+constexpr uint32_t kBlockFloats = 8;
+constexpr uint32_t kFractal = 16;     ///< The cube multiplies 16 x 16 pieces.
+constexpr uint32_t kLanes = 64;       ///< Floats in one vector repeat. Key tiles are padded to it.
+constexpr uint32_t kVectorCores = 2;  ///< To each cube core.
+constexpr uint32_t kCombineRows = 8;  ///< Rows that a vector core merges at a time after split-KV.
+constexpr uint32_t kTileRing = 8;     ///< Tiles that the main loop remembers: a power of two above every lag.
+
+/// Cross-core flag ids, one for each meaning. P needs no "free" flag: see Schedule::tiles_in_flight.
+enum Flag : uint16_t { kScoresReady, kScoresFree, kWeightsReady, kProductsReady, kProductsFree };
+/// In mode 4 the cube core adds this to an id to address the second vector core.
+constexpr uint16_t kSecondVectorCore = 16;
+
+enum class Memory : uint8_t { gm, l1, l0a, l0b, l0c, ub };
+
+/// Equal slots side by side. In the workspace, each owner (a core group, or a task) has `slots` of them.
+struct Buffer {
+  uint64_t offset = 0;
+  uint32_t slot_bytes = 0;
+  uint32_t slots = 0;
+  Memory memory = Memory::gm;
+};
+
+/// Where everything lives. The kernel allocates nothing, so the planner's totals are the kernel's.
+struct BufferLayout {
+  Buffer queries, keys_values;
+  Buffer weights_staging;  ///< P on its way from GM to L0A. Rotates with keys_values.
+  Buffer left, right, results;
+
+  Buffer scores;    ///< S, from C1 to V1.
+  Buffer weights;   ///< P, from V1 to C2.
+  Buffer products;  ///< PV, from C2 to V2.
+
+  Buffer inbox;  ///< Row chunks of S and PV on their way in from GM.
+  Buffer row_max, row_sum;
+  Buffer rescale;  ///< exp(old max - new max), from V1 to V2.
+  Buffer softmax_scratch;
+  Buffer accumulator;
+  Buffer accumulator_inbox;
+  Buffer outbox, outbox_lse;  ///< Row chunks on their way out of UB.
+
+  Buffer partial_out, partial_lse;
+  /// The combine kernel has UB to itself.
+  Buffer combine_inbox, combine_inbox_lse, combine_out, combine_max, combine_sum, combine_outbox, combine_outbox_lse;
+};
+
+/// How many tiles each stroke trails C1.
+struct Schedule {
+  uint32_t v1_lag = 0, c2_lag = 0, v2_lag = 0;
+  bool v2_before_v1 = false;
+  /// The most tiles that have had V1 but not V2. V2 waits for C2, so with this many slots V1 always finds a free one
+  /// for P, for the rescale factors and for a new task's state.
+  uint32_t tiles_in_flight = 0;
+};
+
+/// In elements. The width is contiguous.
+struct Strides {
+  uint64_t batch = 0, head = 0, token = 0;
+};
+
+struct TilingData {
+  uint32_t batch = 0, kv_heads = 0, group = 0, q_len = 0, head_dim = 0, v_head_dim = 0;
+  float scale = 1;
+  Strides q, k, v, out, lse;
+
+  uint32_t block_q = 0, block_kv = 0, heads_per_task = 0;
+  uint32_t k_base = 0, n_base = 0;                ///< The part of a product that passes through L0 at once.
+  uint32_t chunk_rows = 0;                        ///< The rows that V1 and V2 take at once.
+  uint32_t score_stride = 0, product_stride = 0;  ///< Between rows in the workspace, in elements.
+
+  uint32_t q_blocks = 0, head_blocks = 0, kv_splits = 0, cores = 0;
+  uint64_t tasks = 0;
+  bool zigzag = false;
+
+  Schedule schedule;
+  BufferLayout layout;
+};
+
+}  // namespace fourstroke::ascend
