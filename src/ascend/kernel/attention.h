@@ -1,0 +1,53 @@
+// The attention kernel: one cube core and two vector cores take each tile of keys through the four strokes.
+#pragma once
+
+#include "ascend/kernel/cube_block.h"
+#include "ascend/kernel/vector_block.h"
+
+namespace fourstroke::ascend::kernel {
+
+/// Each turn starts one tile and moves the earlier ones along. The pipeline does not empty between tasks.
+template <class Traits, class Cube, class Vector>
+__aicore__ inline void run_pipeline(const TilingData& tiling, GM_ADDR sequences, uint32_t core, Cube& cube,
+                                    Vector& vector) {
+  const Schedule& schedule = tiling.schedule;
+  TileStream<Traits> stream(tiling, sequences, core);
+  Tile tiles[kTileRing];
+  uint64_t started = 0;
+  for (uint64_t loop = 0; loop <= started + schedule.v2_lag; ++loop) {
+    // Before a stroke's first tile its number wraps around, which also puts it beyond `started`.
+    const uint64_t for_v1 = loop - schedule.v1_lag;
+    const uint64_t for_c2 = loop - schedule.c2_lag;
+    const uint64_t for_v2 = loop - schedule.v2_lag;
+    if (stream.next(tiles[loop % kTileRing])) cube.c1(tiles[started++ % kTileRing]);
+    if (for_v2 < started && schedule.v2_before_v1) vector.v2(tiles[for_v2 % kTileRing]);
+    if (for_v1 < started) vector.v1(tiles[for_v1 % kTileRing]);
+    if (for_c2 < started) cube.c2(tiles[for_c2 % kTileRing]);
+    if (for_v2 < started && !schedule.v2_before_v1) vector.v2(tiles[for_v2 % kTileRing]);
+  }
+  cube.drain();
+  vector.drain();
+  PipeBarrier<PIPE_ALL>();
+}
+
+/// Launched with tiling.cores blocks.
+template <class Traits>
+__global__ __mix__(1, 2) void attention(GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR sequences, GM_ADDR out, GM_ADDR lse,
+                                        GM_ADDR workspace, TilingData tiling) {
+  AscendC::InitSocState();
+  const Arguments arguments{q, k, v, sequences, out, lse, workspace};
+  const auto block = static_cast<uint32_t>(AscendC::GetBlockIdx());
+  if ASCEND_IS_AIC {
+    CubeBlock<Traits> cube(tiling, arguments, block);
+    DummyVectorBlock vector;
+    run_pipeline<Traits>(tiling, sequences, block, cube, vector);
+  }
+  if ASCEND_IS_AIV {
+    const uint32_t core = block / kVectorCores;
+    DummyCubeBlock cube;
+    VectorBlock<Traits> vector(tiling, arguments, core, block % kVectorCores);
+    run_pipeline<Traits>(tiling, sequences, core, cube, vector);
+  }
+}
+
+}  // namespace fourstroke::ascend::kernel

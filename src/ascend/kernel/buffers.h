@@ -1,0 +1,101 @@
+// Tensors over the planner's buffer layout, and the rotation of slots between two pipes of one core.
+#pragma once
+
+#include "ascend/kernel/traits.h"
+
+namespace fourstroke::ascend::kernel {
+
+template <class T>
+__aicore__ inline GlobalTensor<T> global_tensor(GM_ADDR address) {
+  GlobalTensor<T> tensor;
+  tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(address));
+  return tensor;
+}
+
+template <class T>
+__aicore__ inline GlobalTensor<T> workspace_slot(GM_ADDR workspace, const Buffer& buffer, uint64_t owner,
+                                                 uint32_t slot = 0) {
+  GM_ADDR address = workspace + buffer.offset + (owner * buffer.slots + slot) * buffer.slot_bytes;
+  GlobalTensor<T> tensor;
+  tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(address), buffer.slot_bytes / sizeof(T));
+  return tensor;
+}
+
+template <class T, AscendC::TPosition kPosition = AscendC::TPosition::VECCALC>
+__aicore__ inline LocalTensor<T> local_slot(const Buffer& buffer, uint32_t slot = 0) {
+  const uint32_t address = buffer.offset + slot * buffer.slot_bytes;
+  return LocalTensor<T>(kPosition, address, buffer.slot_bytes / sizeof(T));
+}
+
+__aicore__ inline uint64_t offset_of(const Strides& strides, uint32_t batch, uint32_t head, uint32_t token) {
+  return batch * strides.batch + head * strides.head + token * strides.token;
+}
+
+/// Counting modulo `slots` without a division.
+__aicore__ inline uint32_t next_slot(uint32_t slot, uint32_t slots) { return slot + 1 == slots ? 0 : slot + 1; }
+
+/// Whole blocks from rows `source_stride` elements apart to rows `target_stride` apart.
+template <class T>
+__aicore__ inline AscendC::DataCopyParams row_copy(uint32_t rows, uint32_t width, uint32_t source_stride,
+                                                   uint32_t target_stride) {
+  constexpr uint32_t kPerBlock = kBlockBytes / sizeof(T);
+  AscendC::DataCopyParams params;
+  params.blockCount = rows;
+  params.blockLen = width / kPerBlock;
+  params.srcGap = (source_stride - width) / kPerBlock;
+  params.dstGap = (target_stride - width) / kPerBlock;
+  return params;
+}
+
+template <class T>
+__aicore__ inline AscendC::DataCopyParams flat_copy(uint32_t count) {
+  return row_copy<T>(1, count, count, count);
+}
+
+/// Slots that one pipe fills and another empties. Each slot has its own event id in both directions. The calls only
+/// queue instructions, so the filling pipe runs ahead by as many slots as there are.
+template <HardEvent kFilled, HardEvent kEmptied>
+class Ring {
+ public:
+  __aicore__ explicit Ring(uint32_t slots, int32_t first_event = 0) : slots_(slots), first_event_(first_event) {}
+
+  /// Makes the filling pipe wait until the next slot is empty.
+  __aicore__ uint32_t claim() {
+    if (used_ == slots_) {
+      AscendC::WaitFlag<kEmptied>(event(slot_));
+    } else {
+      ++used_;
+    }
+    return slot_;
+  }
+
+  __aicore__ void hand_over() {
+    AscendC::SetFlag<kFilled>(event(slot_));
+    AscendC::WaitFlag<kFilled>(event(slot_));
+  }
+
+  __aicore__ void release() {
+    AscendC::SetFlag<kEmptied>(event(slot_));
+    slot_ = next_slot(slot_, slots_);
+  }
+
+  /// An event left set would release the next kernel early.
+  __aicore__ void drain() {
+    for (uint32_t slot = 0; slot < used_; ++slot) AscendC::WaitFlag<kEmptied>(event(slot));
+  }
+
+  __aicore__ uint32_t slot() const { return slot_; }
+
+ private:
+  __aicore__ int32_t event(uint32_t slot) const { return first_event_ + static_cast<int32_t>(slot); }
+
+  uint32_t slots_;
+  int32_t first_event_;
+  uint32_t slot_ = 0;
+  uint32_t used_ = 0;
+};
+
+using InboundRing = Ring<HardEvent::MTE2_V, HardEvent::V_MTE2>;
+using OutboundRing = Ring<HardEvent::V_MTE3, HardEvent::MTE3_V>;
+
+}  // namespace fourstroke::ascend::kernel

@@ -1,0 +1,132 @@
+// S, P and PV on their way between the cube core and its two vector cores: on chip, or through GM.
+#pragma once
+
+#include "ascend/kernel/buffers.h"
+
+namespace fourstroke::ascend::kernel {
+
+template <class Arch, pipe_t kPipe>
+__aicore__ inline void signal_vector_cores(uint16_t flag) {
+  AscendC::CrossCoreSetFlag<Arch::kSyncMode, kPipe>(flag);
+  if constexpr (Arch::kSyncMode == 4) AscendC::CrossCoreSetFlag<4, kPipe>(flag + kSecondVectorCore);
+}
+
+template <class Arch, pipe_t kPipe>
+__aicore__ inline void await_vector_cores(uint16_t flag) {
+  AscendC::CrossCoreWaitFlag<Arch::kSyncMode, kPipe>(flag);
+  if constexpr (Arch::kSyncMode == 4) AscendC::CrossCoreWaitFlag<4, kPipe>(flag + kSecondVectorCore);
+}
+
+/// Rows that a vector core takes at once. The first core has the upper half of a tile, the second the lower.
+struct Chunk {
+  uint32_t row = 0;        ///< In the task.
+  uint32_t local_row = 0;  ///< In this core's half.
+  uint32_t rows = 0;
+};
+
+/// The route of S or of PV. Flags count, so one id in each direction serves all slots.
+struct Route {
+  const Buffer& buffer;
+  uint32_t workspace_stride;
+  Flag ready, free;
+  GM_ADDR workspace;
+  uint32_t core;
+};
+
+__aicore__ inline Route score_route(const TilingData& tiling, GM_ADDR workspace, uint32_t core) {
+  return {tiling.layout.scores, tiling.score_stride, kScoresReady, kScoresFree, workspace, core};
+}
+
+__aicore__ inline Route product_route(const TilingData& tiling, GM_ADDR workspace, uint32_t core) {
+  return {tiling.layout.products, tiling.product_stride, kProductsReady, kProductsFree, workspace, core};
+}
+
+/// The cube core's end of a route.
+template <class Traits>
+class Sender {
+  using Arch = typename Traits::Arch;
+
+ public:
+  __aicore__ explicit Sender(const Route& route) : route_(route) {}
+
+  /// Moves columns [column, column + columns) of a result that is `width` wide out of L0C.
+  template <class T>
+  __aicore__ void send(const LocalTensor<T>& result, uint32_t rows, uint32_t column, uint32_t columns, uint32_t width) {
+    if (column == 0) claim();
+    if constexpr (Traits::kOnChip) {
+      AscendC::FixpipeParamsArch3510<AscendC::CO2Layout::ROW_MAJOR> params(columns, rows, rows, width);
+      params.dualDstCtl = 1;  // Half of the rows to each vector core.
+      AscendC::Fixpipe<T, T, Arch::kFixpipeToUb>(local_slot<T>(route_.buffer, slot_)[column], result, params);
+    } else {
+      const AscendC::FixpipeParamsV220 params(columns, rows, rows, route_.workspace_stride, false);
+      const auto target = workspace_slot<T>(route_.workspace, route_.buffer, route_.core, slot_);
+      AscendC::Fixpipe<T, T>(target[column], result, params);
+    }
+    if (column + columns == width) {
+      signal_vector_cores<Arch, PIPE_FIX>(route_.ready);
+      slot_ = next_slot(slot_, route_.buffer.slots);
+    }
+  }
+
+  __aicore__ void drain() {
+    for (uint32_t slot = 0; slot < used_; ++slot) await_vector_cores<Arch, PIPE_FIX>(route_.free);
+  }
+
+ private:
+  __aicore__ void claim() {
+    if (used_ == route_.buffer.slots) {
+      await_vector_cores<Arch, PIPE_FIX>(route_.free);
+    } else {
+      ++used_;
+    }
+  }
+
+  Route route_;
+  uint32_t slot_ = 0;
+  uint32_t used_ = 0;
+};
+
+/// A vector core's end of a route. Between begin_tile() and end_tile(), each chunk is opened and closed once.
+template <class Traits>
+class Receiver {
+  static constexpr uint8_t kMode = Traits::Arch::kSyncMode;
+  static constexpr pipe_t kReader = Traits::kOnChip ? PIPE_V : PIPE_MTE2;
+
+ public:
+  __aicore__ Receiver(const Route& route, const Buffer& inbox, InboundRing& inbox_ring)
+      : route_(route), inbox_(inbox), inbox_ring_(inbox_ring) {}
+
+  __aicore__ void begin_tile() { AscendC::CrossCoreWaitFlag<kMode, kReader>(route_.ready); }
+
+  /// The chunk in UB, its rows `width` apart. A chunk that is not `wanted` is not fetched.
+  __aicore__ LocalTensor<float> open(const Chunk& chunk, uint32_t width, bool wanted = true) {
+    if constexpr (Traits::kOnChip) {
+      return local_slot<float>(route_.buffer, slot_)[chunk.local_row * width];
+    } else {
+      const auto target = local_slot<float>(inbox_, inbox_ring_.claim());
+      const auto source = workspace_slot<float>(route_.workspace, route_.buffer, route_.core, slot_);
+      const uint32_t stride = route_.workspace_stride;
+      if (wanted)
+        AscendC::DataCopy(target, source[chunk.row * stride], row_copy<float>(chunk.rows, width, stride, width));
+      inbox_ring_.hand_over();
+      return target;
+    }
+  }
+
+  __aicore__ void close() {
+    if constexpr (!Traits::kOnChip) inbox_ring_.release();
+  }
+
+  __aicore__ void end_tile() {
+    AscendC::CrossCoreSetFlag<kMode, kReader>(route_.free);
+    slot_ = next_slot(slot_, route_.buffer.slots);
+  }
+
+ private:
+  Route route_;
+  const Buffer& inbox_;
+  InboundRing& inbox_ring_;
+  uint32_t slot_ = 0;
+};
+
+}  // namespace fourstroke::ascend::kernel

@@ -1,0 +1,110 @@
+// Finished rows on their way out: the one division by the sum, the lse, and the copies to GM.
+#pragma once
+
+#include "ascend/kernel/softmax.h"
+
+namespace fourstroke::ascend::kernel {
+
+template <class Traits>
+class ResultWriter {
+  using Element = typename Traits::Element;
+
+ public:
+  __aicore__ ResultWriter(const TilingData& tiling, const Arguments& arguments, const Buffer& outbox,
+                          const Buffer& outbox_lse, OutboundRing& ring)
+      : tiling_(tiling),
+        arguments_(arguments),
+        outbox_(outbox),
+        outbox_lse_(outbox_lse),
+        ring_(ring),
+        width_(pad(tiling.v_head_dim, kFractal)) {}
+
+  __aicore__ void write_output(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
+                               const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
+    const auto out = local_slot<Element>(outbox_, ring_.claim());
+    normalize(sums, sums, row_max, row_sum, chunk.rows);
+    AscendC::Cast(out, sums, AscendC::RoundMode::CAST_RINT, chunk.rows * width_);
+    // A row of hidden scores has uniform weights, not zero ones. Its position says that it sees nothing.
+    if (Traits::kCausal && task.position < 0) {
+      vector_barrier();
+      for (uint32_t row = 0; row < least(chunk.rows, task.rows - chunk.row); ++row) {
+        if (task.position + (chunk.row + row) % task.tokens < 0) clear(row, 1);
+      }
+    }
+    store(task, chunk);
+  }
+
+  /// For a task without a visible key.
+  __aicore__ void write_empty(const Task& task, const Chunk& chunk) {
+    ring_.claim();
+    clear(0, chunk.rows);
+    store(task, chunk);
+  }
+
+  /// One split's (out, lse), in float, for the combine kernel. A row that sees none of the split's keys has an lse of
+  /// kHidden, and so no weight.
+  __aicore__ void write_partial(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
+                                const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
+    const auto out = local_slot<float>(outbox_, ring_.claim());
+    normalize(out, sums, row_max, row_sum, chunk.rows);
+    ring_.hand_over();
+    const auto partial_out = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_out, task.index);
+    const auto partial_lse = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_lse, task.index);
+    AscendC::DataCopy(partial_out[chunk.row * width_], out, flat_copy<float>(chunk.rows * width_));
+    AscendC::DataCopy(partial_lse[chunk.row * kBlockFloats], lse(), flat_copy<float>(chunk.rows * kBlockFloats));
+    ring_.release();
+  }
+
+ private:
+  __aicore__ LocalTensor<float> lse() const { return local_slot<float>(outbox_lse_, ring_.slot()); }
+
+  /// The sum needs no floor: the largest score of a row contributes exp(0) = 1.
+  __aicore__ void normalize(const LocalTensor<float>& out, const LocalTensor<float>& sums,
+                            const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum, uint32_t rows) {
+    scale_rows<RowOperation::divide>(out, sums, row_sum, rows, width_);
+    AscendC::Ln(lse(), row_sum, elements(rows, kBlockFloats));
+    vector_barrier();
+    AscendC::Add(lse(), lse(), row_max, elements(rows, kBlockFloats));
+  }
+
+  __aicore__ void clear(uint32_t row, uint32_t rows) {
+    const auto out = local_slot<uint16_t>(outbox_, ring_.slot());
+    AscendC::Duplicate(out[row * width_], uint16_t{0}, elements(rows, width_));
+    AscendC::Duplicate(lse()[row * kBlockFloats], -__builtin_huge_valf(), elements(rows, kBlockFloats));
+  }
+
+  /// In BSND the tokens of one head lie a whole token apart, so each run takes a strided copy. Padding stays behind.
+  __aicore__ void store(const Task& task, const Chunk& chunk) {
+    vector_barrier();
+    ring_.hand_over();
+    const auto out = local_slot<Element>(outbox_, ring_.slot());
+    const uint32_t end_row = least(chunk.row + chunk.rows, task.rows);
+    for (uint32_t row = chunk.row; row < end_row;) {
+      const Run run = run_at(tiling_, task, row, end_row);
+      store_run(arguments_.out, tiling_.out, task, run, out[(row - chunk.row) * width_], tiling_.v_head_dim);
+      store_run(arguments_.lse, tiling_.lse, task, run, lse()[(row - chunk.row) * kBlockFloats], 1);
+      row += run.rows;
+    }
+    ring_.release();
+  }
+
+  /// Rows in UB are padded to whole blocks, which is how this copy reads them.
+  template <class T>
+  __aicore__ static void store_run(GM_ADDR tensor, const Strides& strides, const Task& task, const Run& run,
+                                   const LocalTensor<T>& source, uint32_t width) {
+    AscendC::DataCopyExtParams params;
+    params.blockCount = run.rows;
+    params.blockLen = width * sizeof(T);
+    params.dstStride = static_cast<uint32_t>((run.stride(strides) - width) * sizeof(T));
+    AscendC::DataCopyPad(global_tensor<T>(tensor)[offset_of(strides, task.batch, run.head, run.token)], source, params);
+  }
+
+  const TilingData& tiling_;
+  const Arguments& arguments_;
+  const Buffer& outbox_;
+  const Buffer& outbox_lse_;
+  OutboundRing& ring_;
+  uint32_t width_;
+};
+
+}  // namespace fourstroke::ascend::kernel

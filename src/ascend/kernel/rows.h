@@ -1,0 +1,38 @@
+// Arithmetic between the rows of a matrix in UB and one number for each row, held eight times over in a block.
+#pragma once
+
+#include "ascend/kernel/traits.h"
+
+namespace fourstroke::ascend::kernel {
+
+/// The score of a hidden key: finite, so that a row of them has a maximum, and below every real score.
+constexpr float kHidden = -3.40282347e38F;
+
+/// Instructions of one pipe start in order but overlap. This goes between two vector steps that share data.
+__aicore__ inline void vector_barrier() { PipeBarrier<PIPE_V>(); }
+
+__aicore__ inline int32_t elements(uint32_t rows, uint32_t width) { return static_cast<int32_t>(rows * width); }
+
+__aicore__ inline void copy_floats(const LocalTensor<float>& target, const LocalTensor<float>& source, int32_t count) {
+  AscendC::Muls(target, source, 1.0F, count);
+}
+
+enum class RowOperation { multiply, divide };
+
+/// One instruction takes 64 columns of every row: a repeat is a row, and a block stride of 0 spreads its factor.
+template <RowOperation kOperation>
+__aicore__ inline void scale_rows(const LocalTensor<float>& target, const LocalTensor<float>& source,
+                                  const LocalTensor<float>& factors, uint32_t rows, uint32_t width) {
+  const uint8_t row_blocks = width / kBlockFloats;
+  const AscendC::BinaryRepeatParams strides(1, 1, 0, row_blocks, row_blocks, 1);
+  for (uint32_t column = 0; column < width; column += kLanes) {
+    const uint64_t lanes = least(kLanes, width - column);
+    if constexpr (kOperation == RowOperation::multiply) {
+      AscendC::Mul(target[column], source[column], factors, lanes, rows, strides);
+    } else {
+      AscendC::Div(target[column], source[column], factors, lanes, rows, strides);
+    }
+  }
+}
+
+}  // namespace fourstroke::ascend::kernel
