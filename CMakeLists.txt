@@ -58,6 +58,7 @@ endfunction()
 fourstroke_internal(fourstroke)
 
 add_subdirectory(src/cpu)
+add_subdirectory(src/ascend)
 
 if(FOURSTROKE_PYTHON)
   set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME python)

@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP
   bindings/arrays.cpp
+  bindings/ascend.cpp
   bindings/attention.cpp
   bindings/module.cpp
   bindings/options.cpp

@@ -65,4 +65,5 @@ NB_MODULE(_core, module) {
   bind_attention(module);
   bind_quantization(module);
   bind_serving(module);
+  bind_ascend(module);
 }

@@ -5,6 +5,7 @@
 
 namespace fourstroke::python {
 
+void bind_ascend(nanobind::module_& module);
 void bind_attention(nanobind::module_& module);
 void bind_quantization(nanobind::module_& module);
 void bind_serving(nanobind::module_& module);

@@ -1,5 +1,6 @@
 #include "api/backends.h"
 
+#include "ascend/backend.h"
 #include "cpu/backend.h"
 #include "reference/reference.h"
 
@@ -11,6 +12,7 @@ std::vector<Backend> make_table() {
   std::vector<Backend> table;
   for (const cpu::Isa& isa : cpu::isas()) table.push_back(cpu::backend(isa));
   table.push_back(reference::backend());
+  for (Backend& backend : ascend::backends()) table.push_back(std::move(backend));
   return table;
 }
 

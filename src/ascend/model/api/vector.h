@@ -1,0 +1,98 @@
+// Ascend C's vector arithmetic in UB, on floats.
+#pragma once
+
+#include "ascend/model/api/tensor.h"
+
+namespace fourstroke::ascend::model {
+
+void narrow(const Address& target, const Address& source, uint32_t count, Format format, Site site);
+
+}  // namespace fourstroke::ascend::model
+
+namespace AscendC {
+
+using Floats = const LocalTensor<float>&;
+
+/// In blocks: between the blocks of one repeat, then between repeats.
+struct BinaryRepeatParams {
+  BinaryRepeatParams(uint8_t dst_block, uint8_t src0_block, uint8_t src1_block, uint8_t dst_repeat, uint8_t src0_repeat,
+                     uint8_t src1_repeat)
+      : dstBlkStride(dst_block),
+        src0BlkStride(src0_block),
+        src1BlkStride(src1_block),
+        dstRepStride(dst_repeat),
+        src0RepStride(src0_repeat),
+        src1RepStride(src1_repeat) {}
+
+  uint8_t dstBlkStride, src0BlkStride, src1BlkStride, dstRepStride, src0RepStride, src1RepStride;
+};
+
+enum class RoundMode : uint8_t { CAST_RINT = 1 };
+
+void Add(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
+void Sub(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
+void Max(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
+void Muls(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
+void Exp(Floats dst, Floats src, int32_t count, Site site = Site());
+void Ln(Floats dst, Floats src, int32_t count, Site site = Site());
+
+/// `mask` is the number of leading lanes in each repeat.
+void Mul(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
+         Site site = Site());
+void Div(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
+         Site site = Site());
+
+void Duplicate(Floats dst, float value, int32_t count, Site site = Site());
+void Duplicate(const LocalTensor<uint16_t>& dst, uint16_t value, int32_t count, Site site = Site());
+/// `mask` has a bit for each lane.
+void Duplicate(Floats dst, float value, const uint64_t* mask, uint8_t repeats, uint16_t block_stride,
+               uint8_t repeat_stride, Site site = Site());
+
+template <class T>
+void Cast(const LocalTensor<T>& dst, Floats src, RoundMode /*mode*/, uint32_t count, Site site = Site()) {
+  model::narrow(address_of(dst), address_of(src), count, model::format_of(T{}), site);
+}
+
+struct SoftMaxShapeInfo {
+  uint32_t srcM, srcK, oriSrcM, oriSrcK;
+};
+
+/// Opaque to kernels. The model's holds what it was made for.
+struct SoftMaxTiling {
+  SoftMaxShapeInfo shape;
+  uint32_t source_bytes, state_bytes, scratch_bytes;
+  bool update, basic_block;
+};
+
+constexpr SoftMaxTiling SoftMaxFlashV2TilingFunc(const SoftMaxShapeInfo& shape, uint32_t source_bytes,
+                                                 uint32_t state_bytes, uint32_t scratch_bytes, bool update = false,
+                                                 bool basic_block = false) {
+  return {shape, source_bytes, state_bytes, scratch_bytes, update, basic_block};
+}
+
+}  // namespace AscendC
+
+namespace fourstroke::ascend::model {
+
+struct SoftmaxOperands {
+  Address weights, sum, max, scores, rescale, old_sum, old_max, scratch;
+};
+
+void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tiling,
+             const AscendC::SoftMaxShapeInfo& shape, bool update, bool basic_block, Site site);
+
+}  // namespace fourstroke::ascend::model
+
+namespace AscendC {
+
+template <class T, bool kUpdate = false, bool kReuseSource = false, bool kBasicBlock = false>
+void SoftmaxFlashV2(const LocalTensor<T>& dst, Floats sum, Floats max, Floats src, Floats exp_max, Floats in_sum,
+                    Floats in_max, const LocalTensor<uint8_t>& scratch, const SoftMaxTiling& tiling,
+                    const SoftMaxShapeInfo& shape, Site site = Site()) {
+  static_assert(std::is_same_v<T, float> && !kReuseSource);
+  model::softmax({address_of(dst), address_of(sum), address_of(max), address_of(src), address_of(exp_max),
+                  address_of(in_sum), address_of(in_max), address_of(scratch)},
+                 tiling, shape, kUpdate, kBasicBlock, site);
+}
+
+}  // namespace AscendC

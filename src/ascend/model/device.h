@@ -1,0 +1,61 @@
+// The modelled chip as a host sees it: GM to allocate, kernels to launch, and the hazards that they ran into.
+#pragma once
+
+#include <deque>
+
+#include "ascend/model/storage.h"
+
+namespace fourstroke::ascend::model {
+
+struct Launch {
+  uint32_t groups = 1;
+  bool with_cube = true;  ///< __mix__(1, 2); otherwise __vector__, with two blocks to a group.
+  std::vector<Label> labels{};
+};
+
+struct Statistics {
+  uint64_t instructions = 0;
+  uint64_t full_barriers = 0;  ///< PipeBarrier<PIPE_ALL>
+};
+
+/// Sees each group's programs before they are played, and may change them.
+using Interceptor = std::function<void(GroupProgram&)>;
+
+class Device {
+ public:
+  explicit Device(const Chip& chip);
+
+  uint8_t* upload(const std::string& name, std::vector<uint8_t> bytes);
+  /// Filled with poison.
+  uint8_t* allocate(const std::string& name, uint64_t bytes);
+  /// It is a hazard if kernels left any of it unwritten.
+  const std::vector<uint8_t>& download(const uint8_t* allocation);
+
+  /// Runs `kernel` once as each core. Groups never wait for each other, so they are played one at a time, and the
+  /// model's memory does not grow with their number.
+  void launch(const Launch& launch, const std::function<void()>& kernel);
+
+  void intercept(Interceptor interceptor) { interceptor_ = std::move(interceptor); }
+
+  [[nodiscard]] const Chip& chip() const { return chip_; }
+  [[nodiscard]] const std::vector<Hazard>& hazards() const { return log_.hazards(); }
+  [[nodiscard]] const Statistics& statistics() const { return statistics_; }
+
+  /// Null for an address that was not allocated.
+  Storage* storage_at(const uint8_t* address);
+  /// The cube core's addresses in UB mean the first vector core's.
+  Storage& local(Memory memory, int core);
+  HazardLog& log() { return log_; }
+
+ private:
+  const Chip& chip_;
+  std::deque<Storage> allocations_;
+  std::vector<Storage> locals_;
+  HazardLog log_;
+  Statistics statistics_;
+  Interceptor interceptor_;
+  uint32_t launches_ = 0;
+  bool hung_ = false;
+};
+
+}  // namespace fourstroke::ascend::model

@@ -1,0 +1,39 @@
+// One memory of a core, or one allocation in GM: its bytes, their history, and names for reports.
+#pragma once
+
+#include "ascend/model/shadow.h"
+#include "plan/ascend/chip.h"
+
+namespace fourstroke::ascend::model {
+
+/// Names a stretch of memory, as a debugger's symbol does.
+struct Label {
+  std::string name;
+  Buffer buffer;
+};
+
+struct Storage {
+  /// NaN in every float format.
+  static constexpr uint8_t kPoison = 0xFF;
+
+  std::string name;
+  Memory memory = Memory::gm;
+  std::vector<uint8_t> bytes;
+  bool input = false;  ///< Filled by the host and never written, so it needs no history.
+  std::vector<Label> labels{};
+  Shadow shadow{};
+
+  /// Such as "UB scores[1]".
+  [[nodiscard]] std::string name_at(uint64_t offset) const {
+    const Label* found = nullptr;
+    for (const Label& label : labels) {
+      const bool candidate = label.buffer.memory == memory && label.buffer.offset <= offset;
+      if (candidate && (found == nullptr || label.buffer.offset > found->buffer.offset)) found = &label;
+    }
+    if (found == nullptr) return name;
+    const uint64_t slot = (offset - found->buffer.offset) / found->buffer.slot_bytes % found->buffer.slots;
+    return name + " " + found->name + "[" + std::to_string(slot) + "]";
+  }
+};
+
+}  // namespace fourstroke::ascend::model

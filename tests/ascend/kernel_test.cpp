@@ -1,0 +1,149 @@
+// The shipped kernel on the model: right values and no hazard.
+#include <random>
+
+#include "cases.h"
+#include "plan/ascend/checklist.h"
+
+namespace fourstroke::ascend {
+namespace {
+
+void expect_clean(const Case& setup) {
+  const Trial trial = setup.trial();
+  const Outcome outcome = trial.run();
+  EXPECT_TRUE(clean(outcome)) << setup.text();
+  EXPECT_EQ(outcome.simulation.statistics.full_barriers, planned_barriers(trial.plan.tiling)) << setup.text();
+}
+
+/// Chip, hand-off, place of O_acc, stages, PRELOAD_N.
+using Pipeline = std::tuple<std::pair<std::string, std::string>, std::string, int, int>;
+
+class EveryPipeline : public testing::TestWithParam<Pipeline> {
+ protected:
+  static Case with_pipeline(Case setup) {
+    const auto& [route, o_acc, stages, preload] = GetParam();
+    setup.chip = route.first;
+    setup.set.insert(
+        {{"handoff", route.second}, {"o_acc", o_acc}, {"stages", concat(stages)}, {"preload", concat(preload)}});
+    return setup;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Ascend, EveryPipeline,
+                         testing::Combine(testing::Values(std::pair("910b2", "gm"), std::pair("950pr", "chip"),
+                                                          std::pair("950pr", "gm"), std::pair("950dt", "chip")),
+                                          testing::Values("ub", "gm"), testing::Values(2, 3),
+                                          testing::Values(1, 2, 3)));
+
+TEST_P(EveryPipeline, ManyRowsAndManyTilesAloneAndTogether) {
+  const Overrides set{{"block_kv", "64"}, {"block_q", "20"}};
+  expect_clean(with_pipeline({.q_len = 20, .kv_len = 50, .set = set}));
+  expect_clean(with_pipeline({.q_len = 8, .kv_len = 300, .set = set}));
+  expect_clean(with_pipeline({.q_len = 20, .kv_len = 300, .set = set}));
+}
+
+TEST_P(EveryPipeline, SeveralTasksACoreWithSeveralTilesEach) {
+  const Overrides set{{"block_kv", "64"}, {"block_q", "12"}, {"cores_used", "2"}, {"chunk_rows", "8"}};
+  expect_clean(with_pipeline({.heads = 4, .kv_heads = 2, .q_len = 40, .kv_len = 260, .causal = true, .set = set}));
+}
+
+Case random_case(uint32_t seed) {
+  std::mt19937 random(seed);
+  const auto between = [&](int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(random() % (high - low + 1));
+  };
+  const auto one_in = [&](int64_t n) { return between(1, n) == 1; };
+  Case c{.batch = between(1, 3), .kv_heads = between(1, 2), .seed = seed};
+  const int64_t group = between(1, 7);
+  c.heads = c.kv_heads * group;
+  c.q_len = one_in(4) ? 1 : between(2, 40);
+  c.kv_len = one_in(4) ? between(1, 40) : between(41, 400);
+  c.dim = between(1, 80);
+  c.v_dim = between(c.q_len == 1 ? 40 : 10, 80);  // Enough elements for the error to be a stable statistic.
+  c.dtype = one_in(2) ? DType::float16 : DType::bfloat16;
+  c.layout = one_in(2) ? Layout::bshd : Layout::bhsd;
+  c.causal = one_in(2);
+  if (one_in(2))
+    std::generate_n(std::back_inserter(c.kv_lens), c.batch, [&] { return one_in(4) ? 0 : between(1, c.kv_len); });
+  if (one_in(5)) c.q_offset = between(-c.q_len, c.kv_len);
+  const auto maybe_set = [&](const char* name, int64_t step, int64_t most) {
+    if (one_in(2)) c.set[name] = concat(step * between(1, most));
+  };
+  c.set["block_kv"] = one_in(3) ? "128" : "64";
+  c.set["cores_used"] = concat(between(1, 4));
+  maybe_set("block_q", 1, 17);
+  maybe_set("heads_per_task", 1, group);
+  maybe_set("k_base", 16, 4);
+  maybe_set("n_base", 16, 4);
+  maybe_set("chunk_rows", 8, 3);
+  maybe_set("kv_splits", 1, 4);
+  for (const char* name : {"query_slots", "l0_slots", "l0c_slots", "score_slots", "pv_slots"}) maybe_set(name, 1, 2);
+  maybe_set("kv_slots", 1, 4);
+  return c;
+}
+
+TEST_P(EveryPipeline, RandomShapes) {
+  const std::string name = testing::UnitTest::GetInstance()->current_test_info()->name();
+  const auto pipeline = static_cast<uint32_t>(std::stoul(name.substr(name.find('/') + 1)));
+  for (uint32_t round = 0; round < 4; ++round) expect_clean(with_pipeline(random_case(1000 * pipeline + round)));
+}
+
+class EveryChip : public testing::TestWithParam<std::string> {};
+
+INSTANTIATE_TEST_SUITE_P(Ascend, EveryChip, testing::Values("910b2", "950pr", "950dt"));
+
+TEST_P(EveryChip, DefaultPlansAtOddAndLargestWidths) {
+  for (const int64_t dim : {1, 40, 59, 128, 255, 256}) {
+    expect_clean(
+        {.chip = GetParam(), .heads = 3, .q_len = 70, .kv_len = 150, .dim = dim, .v_dim = dim, .causal = true});
+  }
+}
+
+TEST_P(EveryChip, TheLargestTiles) {
+  for (const auto& [rows, keys] : {std::pair("128", "128"), std::pair("8", "512")}) {
+    expect_clean({.chip = GetParam(),
+                  .q_len = 130,
+                  .kv_len = 760,
+                  .dim = 48,
+                  .v_dim = 48,
+                  .set = {{"block_q", rows}, {"block_kv", keys}}});
+  }
+}
+
+TEST_P(EveryChip, LongDecodeSplitsByItself) {
+  const Case decode{.chip = GetParam(), .batch = 3, .heads = 5, .q_len = 1, .kv_len = 2500, .kv_lens = {2500, 0, 70}};
+  EXPECT_GT(decode.plan().design.kv_splits, 1);
+  expect_clean(decode);
+}
+
+TEST_P(EveryChip, RowsThatSeeNothingAreZero) {
+  for (const char* splits : {"1", "3"}) {
+    expect_clean({.chip = GetParam(),
+                  .q_len = 200,
+                  .kv_len = 140,
+                  .causal = true,
+                  .set = {{"block_q", "25"}, {"block_kv", "64"}, {"kv_splits", splits}}});
+  }
+}
+
+TEST_P(EveryChip, EmptyProblems) {
+  expect_clean({.chip = GetParam(), .kv_len = 0});
+  expect_clean({.chip = GetParam(), .q_len = 0});
+  expect_clean({.chip = GetParam(), .batch = 0});
+}
+
+TEST_P(EveryChip, AnyFiniteScale) {
+  for (const double scale : {0.0, -0.3, 2.0}) expect_clean({.chip = GetParam(), .causal = true, .scale = scale});
+}
+
+TEST_P(EveryChip, TokensFurtherApartThanOneCopyCanStride) {
+  const Case wide{.chip = GetParam(), .heads = 257, .q_len = 2, .kv_len = 5, .dim = 256, .v_dim = 16};
+  EXPECT_GT(wide.plan().tiling.q.token, 65535);
+  expect_clean(wide);
+}
+
+TEST_P(EveryChip, AVectorCoreOfPaddingKeepsStepOverManyTiles) {
+  expect_clean({.chip = GetParam(), .q_len = 1, .kv_len = 1400, .set = {{"block_kv", "64"}, {"handoff", "gm"}}});
+}
+
+}  // namespace
+}  // namespace fourstroke::ascend
