@@ -51,6 +51,17 @@ BasicTensor<Data> dense(Data* data, DType dtype, const Shape& shape) {
   return {data, dtype, {shape.extents.begin(), shape.extents.begin() + shape.rank}};
 }
 
+/// Points `view` at a float32 copy, which spares the reference a conversion for each multiplication.
+std::vector<float> widen(Heads& view, const std::vector<uint16_t>& values) {
+  std::vector<float> wide(values.size());
+  std::transform(values.begin(), values.end(), wide.begin(),
+                 view.dtype == DType::float16 ? float16_to_float : bfloat16_to_float);
+  view.data = reinterpret_cast<const std::byte*>(wide.data());
+  view.dtype = DType::float32;
+  for (int64_t* stride : {&view.batch_stride, &view.token_stride, &view.head_stride, &view.dim_stride}) *stride *= 2;
+  return wide;
+}
+
 void measure(Outcome& outcome, const std::vector<double>& out, const std::vector<double>& exact, DType dtype) {
   double norm = std::numeric_limits<double>::min();
   double count = 0;
@@ -80,7 +91,10 @@ Trial::Trial(const Problem& problem, const Chip& chip, const Overrides& override
   q_ = normal_values(problem, plan.tiling.q, problem.heads, problem.head_dim, random, queries);
   k_ = normal_values(problem, plan.tiling.k, problem.kv_heads, problem.head_dim, random, keys);
   v_ = normal_values(problem, plan.tiling.v, problem.kv_heads, problem.v_head_dim, random, keys);
-  reference::attend(problem, operands(exact_, exact_lse_));
+  Operands exact = operands(exact_, exact_lse_);
+  const std::vector<float> k = widen(exact.k, k_);
+  const std::vector<float> v = widen(exact.v, v_);
+  reference::attend(problem, exact);
 }
 
 Operands Trial::operands(std::vector<double>& out, std::vector<float>& lse) const {

@@ -99,14 +99,24 @@ TEST_P(EveryChip, DefaultPlansAtOddAndLargestWidths) {
 }
 
 TEST_P(EveryChip, TheLargestTiles) {
-  for (const auto& [rows, keys] : {std::pair("128", "128"), std::pair("8", "512")}) {
+  for (const auto& [rows, keys] : {std::pair("128", "128"), std::pair("8", "512"), std::pair("16", "1024")}) {
     expect_clean({.chip = GetParam(),
                   .q_len = 130,
-                  .kv_len = 760,
+                  .kv_len = 1100,
                   .dim = 48,
                   .v_dim = 48,
                   .set = {{"block_q", rows}, {"block_kv", keys}}});
   }
+}
+
+TEST(AscendKernel, ChunksBeyondTheSoftmaxFastPath) {
+  expect_clean(
+      {.chip = "910b2",
+       .q_len = 64,
+       .kv_len = 300,
+       .dim = 16,
+       .v_dim = 16,
+       .set = {{"block_q", "64"}, {"block_kv", "256"}, {"chunk_rows", "64"}, {"state_slots", "2"}, {"preload", "1"}}});
 }
 
 TEST_P(EveryChip, LongDecodeSplitsByItself) {

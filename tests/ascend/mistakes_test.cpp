@@ -68,7 +68,7 @@ model::Interceptor dropping(const std::function<bool(const Instruction&)>& unwan
   };
 }
 
-bool is_flag(const Instruction& instruction, Flag flag) {
+bool is_flag(const Instruction& instruction, uint16_t flag) {
   return instruction.signal.mode != model::Signal::kEvent && instruction.signal.id % kSecondVectorCore == flag;
 }
 

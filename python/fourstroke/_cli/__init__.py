@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fourstroke as fs
-from fourstroke._cli import bench, info, plan, run, selftest
+from fourstroke._cli import bench, info, plan, run, selftest, simulate
 from fourstroke._cli.output import printable
 
 #: A command is a module of its name, with a docstring for --help, add_arguments(parser) and execute(args) -> exit code.
@@ -15,6 +15,7 @@ from fourstroke._cli.output import printable
 COMMANDS = (
     run,
     plan,
+    simulate,
     bench,
     selftest,
     info,

@@ -1,8 +1,10 @@
 """The flags that describe a problem: its sizes, and the options of attention() that are plain numbers."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
+from fourstroke._cli.model_config import read_sizes
 from fourstroke._workload import DTYPES, Shape
 
 _SIZES = {
@@ -41,6 +43,7 @@ def _setting(text: str) -> tuple[str, str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes = parser.add_argument_group("shape", "By default, one layer of Llama 3 8B over 2048 tokens.")
+    sizes.add_argument("--model", type=Path, metavar="CONFIG", help="heads and widths from a Hugging Face config.json")
     for name, default in _SIZES.items():
         sizes.add_argument(f"--{name.replace('_', '-')}", type=count, metavar="N", help=default)
     sizes.add_argument("--v-in-k", action="store_true", default=None, help="V is K's first columns, as in absorbed MLA")
@@ -74,7 +77,8 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def given_sizes(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of Shape that the user has set."""
-    return {name: value for name in (*_SIZES, "v_in_k", "dtype") if (value := getattr(args, name)) is not None}
+    flags = {name: value for name in (*_SIZES, "v_in_k", "dtype") if (value := getattr(args, name)) is not None}
+    return (read_sizes(args.model) if args.model else {}) | flags
 
 
 def read_shape(args: argparse.Namespace) -> Shape:

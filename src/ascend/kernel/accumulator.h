@@ -31,7 +31,7 @@ class Accumulator {
     const int32_t count = elements(chunk.rows, width_);
     const bool to_gm = streamed_ && !tile.last;
     LocalTensor<float> sum = products;
-    if (!tile.last) sum = to_gm ? local_slot<float>(layout_.outbox, outbox_ring_.claim()) : resident(chunk);
+    if (!tile.last) sum = to_gm ? local_slot<float, kOutbound>(layout_.outbox, outbox_ring_.claim()) : resident(chunk);
 
     if (!tile.first) {
       const auto old_sum = streamed_ ? fetch(chunk) : resident(chunk);
@@ -65,7 +65,7 @@ class Accumulator {
   }
 
   __aicore__ LocalTensor<float> fetch(const Chunk& chunk) {
-    const auto target = local_slot<float>(layout_.accumulator_inbox, inbox_ring_.claim());
+    const auto target = local_slot<float, kInbound>(layout_.accumulator_inbox, inbox_ring_.claim());
     AscendC::DataCopy(target, in_workspace(chunk), flat_copy<float>(chunk.rows * width_));
     inbox_ring_.hand_over();
     return target;

@@ -27,6 +27,10 @@ __aicore__ inline LocalTensor<T> local_slot(const Buffer& buffer, uint32_t slot 
   return LocalTensor<T>(kPosition, address, buffer.slot_bytes / sizeof(T));
 }
 
+/// Positions in UB that copies from and to GM take.
+constexpr auto kInbound = AscendC::TPosition::VECIN;
+constexpr auto kOutbound = AscendC::TPosition::VECOUT;
+
 __aicore__ inline uint64_t offset_of(const Strides& strides, uint32_t batch, uint32_t head, uint32_t token) {
   return batch * strides.batch + head * strides.head + token * strides.token;
 }

@@ -56,7 +56,7 @@ class CombineBlock {
 
   __aicore__ LocalTensor<float> fetch(const Buffer& inbox, const Buffer& partial, uint64_t index, uint32_t row,
                                       uint32_t width) const {
-    const auto target = local_slot<float>(inbox, inbox_ring_.slot());
+    const auto target = local_slot<float, kInbound>(inbox, inbox_ring_.slot());
     const auto source = workspace_slot<float>(arguments_.workspace, partial, index)[row * width];
     AscendC::DataCopy(target, source, flat_copy<float>(kCombineRows * width));
     return target;

@@ -28,7 +28,7 @@ struct Chunk {
 struct Route {
   const Buffer& buffer;
   uint32_t workspace_stride;
-  Flag ready, free;
+  uint16_t ready, free;  ///< Flag ids.
   GM_ADDR workspace;
   uint32_t core;
 };
@@ -103,7 +103,7 @@ class Receiver {
     if constexpr (Traits::kOnChip) {
       return local_slot<float>(route_.buffer, slot_)[chunk.local_row * width];
     } else {
-      const auto target = local_slot<float>(inbox_, inbox_ring_.claim());
+      const auto target = local_slot<float, kInbound>(inbox_, inbox_ring_.claim());
       const auto source = workspace_slot<float>(route_.workspace, route_.buffer, route_.core, slot_);
       const uint32_t stride = route_.workspace_stride;
       if (wanted)

@@ -21,7 +21,7 @@ class ResultWriter {
 
   __aicore__ void write_output(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
                                const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
-    const auto out = local_slot<Element>(outbox_, ring_.claim());
+    const auto out = local_slot<Element, kOutbound>(outbox_, ring_.claim());
     normalize(sums, sums, row_max, row_sum, chunk.rows);
     AscendC::Cast(out, sums, AscendC::RoundMode::CAST_RINT, chunk.rows * width_);
     // A row of hidden scores has uniform weights, not zero ones. Its position says that it sees nothing.
@@ -45,7 +45,7 @@ class ResultWriter {
   /// kHidden, and so no weight.
   __aicore__ void write_partial(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
                                 const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
-    const auto out = local_slot<float>(outbox_, ring_.claim());
+    const auto out = local_slot<float, kOutbound>(outbox_, ring_.claim());
     normalize(out, sums, row_max, row_sum, chunk.rows);
     ring_.hand_over();
     const auto partial_out = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_out, task.index);
@@ -56,7 +56,7 @@ class ResultWriter {
   }
 
  private:
-  __aicore__ LocalTensor<float> lse() const { return local_slot<float>(outbox_lse_, ring_.slot()); }
+  __aicore__ LocalTensor<float> lse() const { return local_slot<float, kOutbound>(outbox_lse_, ring_.slot()); }
 
   /// The sum needs no floor: the largest score of a row contributes exp(0) = 1.
   __aicore__ void normalize(const LocalTensor<float>& out, const LocalTensor<float>& sums,
@@ -68,7 +68,7 @@ class ResultWriter {
   }
 
   __aicore__ void clear(uint32_t row, uint32_t rows) {
-    const auto out = local_slot<uint16_t>(outbox_, ring_.slot());
+    const auto out = local_slot<uint16_t, kOutbound>(outbox_, ring_.slot());
     AscendC::Duplicate(out[row * width_], uint16_t{0}, elements(rows, width_));
     AscendC::Duplicate(lse()[row * kBlockFloats], -__builtin_huge_valf(), elements(rows, kBlockFloats));
   }
@@ -77,7 +77,7 @@ class ResultWriter {
   __aicore__ void store(const Task& task, const Chunk& chunk) {
     vector_barrier();
     ring_.hand_over();
-    const auto out = local_slot<Element>(outbox_, ring_.slot());
+    const auto out = local_slot<Element, kOutbound>(outbox_, ring_.slot());
     const uint32_t end_row = least(chunk.row + chunk.rows, task.rows);
     for (uint32_t row = chunk.row; row < end_row;) {
       const Run run = run_at(tiling_, task, row, end_row);

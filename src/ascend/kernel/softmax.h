@@ -45,16 +45,27 @@ __aicore__ inline void hide_keys(const LocalTensor<float>& scores, const Tile& t
   }
 }
 
-template <bool kUpdate>
-__aicore__ inline void softmax_step(const LocalTensor<float>& scores, const SoftmaxState& state, const Buffer& scratch,
-                                    uint32_t rows, uint32_t width) {
-  constexpr bool kBasicBlock = true;  // Chunks are multiples of 8 rows by 64 keys.
-  const AscendC::SoftMaxShapeInfo shape{rows, width, rows, width};
+template <bool kUpdate, bool kBasicBlock>
+__aicore__ inline void call_softmax(const LocalTensor<float>& scores, const SoftmaxState& state, const Buffer& scratch,
+                                    const AscendC::SoftMaxShapeInfo& shape) {
   const auto tiling =
       AscendC::SoftMaxFlashV2TilingFunc(shape, sizeof(float), sizeof(float), scratch.slot_bytes, kUpdate, kBasicBlock);
   AscendC::SoftmaxFlashV2<float, kUpdate, false, kBasicBlock>(scores, state.row_sum, state.row_max, scores,
                                                               state.rescale, state.row_sum, state.row_max,
                                                               local_slot<uint8_t>(scratch), tiling, shape);
+}
+
+/// Chunks are multiples of 8 rows by 64 keys, as the fast path needs. But beyond 255 repeats it halves the rows, and
+/// the halves may not be.
+template <bool kUpdate>
+__aicore__ inline void softmax_step(const LocalTensor<float>& scores, const SoftmaxState& state, const Buffer& scratch,
+                                    uint32_t rows, uint32_t width) {
+  const AscendC::SoftMaxShapeInfo shape{rows, width, rows, width};
+  if (rows * width <= 255 * kLanes) {
+    call_softmax<kUpdate, true>(scores, state, scratch, shape);
+  } else {
+    call_softmax<kUpdate, false>(scores, state, scratch, shape);
+  }
 }
 
 /// Turns scores into exp(score - max), in place. A task's first tile starts the state and yields no rescale factor.

@@ -33,7 +33,7 @@ class VectorBlock {
       const bool real = is_real(tile, chunk);
       const auto scores = scores_.open(chunk, width, real);
       if (real) online_softmax<Traits>(scores, tiling_, tile, chunk);
-      const auto weights = local_slot<Element>(layout_.outbox, outbox_ring_.claim());
+      const auto weights = local_slot<Element, kOutbound>(layout_.outbox, outbox_ring_.claim());
       if (real) {
         AscendC::Cast(weights, scores, AscendC::RoundMode::CAST_RINT, chunk.rows * width);
       } else {

@@ -102,7 +102,7 @@ class Checklist {
          "freedom from races and deadlock"},
         {"4", "padding rows", tiling_.chunk_rows % 8 == 0,
          concat(rows_, " rows, head by head, padded with zeros to ", pad(rows_, kFractal), "; chunks of ",
-                tiling_.chunk_rows, " are basic blocks; padding is never stored")},
+                tiling_.chunk_rows, " keep SoftmaxFlashV2 aligned; padding is never stored")},
         {"5", "mask boundary", tiling_.block_kv % kLanes == 0,
          concat("Bk = ", tiling_.block_kv,
                 ", so lane masks start on a repeat; the mask value is finite; hidden tiles never enter the pipeline")},

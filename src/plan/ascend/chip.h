@@ -47,7 +47,7 @@ constexpr const char* name_of(Memory memory) {
   return std::array{"GM", "L1", "L0A", "L0B", "L0C", "UB"}.at(static_cast<size_t>(memory));
 }
 
-/// The least scratch that SoftmaxFlashV2<float> accepts on a basic block. On the 950 a first tile needs a copy of the
+/// The least scratch that SoftmaxFlashV2<float> accepts. On the 950 a first tile needs a copy of the
 /// scores; the 910B can work eight rows at a time.
 constexpr uint32_t softmax_scratch_bytes(const Chip& chip, uint32_t rows, uint32_t keys, bool update) {
   if (chip.generation == Generation::a2) return 4 * 8 * (kBlockFloats + (keys == 256 ? 2 : 1) * kLanes);

@@ -33,7 +33,8 @@ struct Workload {
 };
 
 /// The values of the decisions that go by words.
-enum Choice : uint32_t { kOnChip = 1, kInUb = 1, kInGm = 2, kZigzag = 1, kRoundRobin = 2 };
+inline constexpr uint32_t kOnChip = 1, kInUb = 1, kInGm = 2;
+inline constexpr uint32_t kZigzag = 1, kRoundRobin = 2;
 
 /// Among the decisions that a caller has pinned, 0 leaves one to the planner.
 struct Design {

@@ -132,7 +132,7 @@ class Search {
   [[noreturn]] void refuse() const {
     const Memory memory = smallest_.overflow(chip_).value_or(Memory::ub);
     fail("these decisions do not fit the ", chip_.name,
-         ", however small the others: ", describe_overflow(chip_, smallest_, memory), " (",
+         ", even with the smallest tile that they allow: ", describe_overflow(chip_, smallest_, memory), " (",
          list_buffers(smallest_.layout, memory), ")");
   }
 

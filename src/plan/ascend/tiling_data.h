@@ -14,7 +14,7 @@ constexpr uint32_t kCombineRows = 8;  ///< Rows that a vector core merges at a t
 constexpr uint32_t kTileRing = 8;     ///< Tiles that the main loop remembers: a power of two above every lag.
 
 /// Cross-core flag ids, one for each meaning. P needs no "free" flag: see Schedule::tiles_in_flight.
-enum Flag : uint16_t { kScoresReady, kScoresFree, kWeightsReady, kProductsReady, kProductsFree };
+constexpr uint16_t kScoresReady = 0, kScoresFree = 1, kWeightsReady = 2, kProductsReady = 3, kProductsFree = 4;
 /// In mode 4 the cube core adds this to an id to address the second vector core.
 constexpr uint16_t kSecondVectorCore = 16;
 

@@ -1,0 +1,70 @@
+"""The sizes of attention in a Hugging Face config.json."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+# Model families spell the same size differently; the first name that is present counts.
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "kv_n_heads", "multi_query_group_num")
+_HEAD_DIM = ("head_dim", "d_kv", "kv_channels")
+_HIDDEN = ("hidden_size", "n_embd", "n_embed", "d_model", "dim")
+_LANGUAGE_MODEL = ("text_config", "llm_config", "language_config")
+
+
+def read_sizes(path: Path) -> dict[str, Any]:
+    """Fields of Shape, from a config or the folder that holds it."""
+    file = path / "config.json" if path.is_dir() else path
+    try:
+        return _sizes(json.loads(file.read_bytes()))
+    except OSError as error:
+        raise OSError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not a usable model config: {error}") from None
+
+
+def _sizes(document: object) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        raise ValueError("it holds no JSON object")
+    config = next((part for name in _LANGUAGE_MODEL if isinstance(part := document.get(name), dict)), document)
+    if isinstance(config.get("attn_config"), dict):
+        config = config | config["attn_config"]
+
+    heads = _required(config, _HEADS)
+    one_kv_head = config.get("multi_query") and not config.get("new_decoder_architecture")
+    sizes: dict[str, Any] = {"heads": heads, "kv_heads": 1 if one_kv_head else _size(config, _KV_HEADS) or heads}
+    sizes["head_dim"] = _head_dim(config, heads)
+    if v_head_dim := _size(config, ("v_head_dim",)):
+        sizes["v_head_dim"] = v_head_dim
+    # "float32" says how the weights were saved, not how the model is served.
+    for source in (document, config):
+        if (dtype := source.get("dtype") or source.get("torch_dtype")) in ("float16", "bfloat16"):
+            sizes["dtype"] = dtype
+    return sizes
+
+
+def _head_dim(config: dict[str, Any], heads: int) -> int:
+    if plain := _size(config, ("qk_nope_head_dim",)):  # Latent attention, with its keys expanded.
+        return plain + (_size(config, ("qk_rope_head_dim",)) or 0)
+    if given := _size(config, _HEAD_DIM):
+        return given
+    hidden = _required(config, _HIDDEN)
+    if hidden % heads:
+        raise ValueError(f"it has no head_dim, and its hidden size {hidden} is not a multiple of its {heads} heads")
+    return hidden // heads
+
+
+def _size(config: dict[str, Any], names: tuple[str, ...]) -> int | None:
+    for name in names:
+        if (value := config.get(name)) is None:
+            continue
+        if type(value) not in (int, float) or not 0 < value < 2**31 or value != int(value):
+            raise ValueError(f"{name} is {json.dumps(value)[:40]}; expected a positive whole number")
+        return int(value)
+    return None
+
+
+def _required(config: dict[str, Any], names: tuple[str, ...]) -> int:
+    if (size := _size(config, names)) is None:
+        raise ValueError(f"it has no {names[0]}; give the sizes as flags, without --model")
+    return size
