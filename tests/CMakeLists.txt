@@ -29,3 +29,4 @@ endif()
 # Never built. It puts the example in compile_commands.json, for the linter.
 add_library(fourstroke_example OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/cpp/prefill_and_decode.cpp)
 target_link_libraries(fourstroke_example PRIVATE fourstroke)
+add_subdirectory(ascend)

@@ -1,35 +1,22 @@
 # The planner and the model are part of every build. The kernel's own build needs CANN: see npu.cmake.
-add_library(fourstroke_ascend OBJECT
-  ../api/ascend_trial.cpp
-  ../plan/ascend/checklist.cpp
-  ../plan/ascend/design.cpp
-  ../plan/ascend/layout.cpp
-  ../plan/ascend/limits.cpp
-  ../plan/ascend/planner.cpp
-  ../plan/ascend/report.cpp
-  ../plan/ascend/roofline.cpp
-  backend.cpp
-  host/runtime.cpp
-  model/api/copy.cpp
-  model/api/cube.cpp
-  model/api/sync.cpp
-  model/api/vector.cpp
-  model/device.cpp
-  model/flags.cpp
-  model/hazard.cpp
-  model/kernels.cpp
-  model/program.cpp
-  model/recorder.cpp
-  model/scheduler.cpp
-  model/shadow.cpp
-  model/simulation.cpp)
+set(planner checklist.cpp design.cpp layout.cpp limits.cpp planner.cpp report.cpp roofline.cpp)
+list(TRANSFORM planner PREPEND ${PROJECT_SOURCE_DIR}/src/plan/ascend/)
+set(model
+  model/api/copy.cpp model/api/cube.cpp model/api/sync.cpp model/api/vector.cpp model/device.cpp model/flags.cpp
+  model/hazard.cpp model/program.cpp model/recorder.cpp model/scheduler.cpp model/shadow.cpp)
+set(host ../api/ascend_trial.cpp backend.cpp host/runtime.cpp model/simulation.cpp)
+
+add_library(fourstroke_ascend OBJECT ${planner} ${model} ${host} model/kernels.cpp)
 fourstroke_internal(fourstroke_ascend)
 target_include_directories(fourstroke_ascend PRIVATE model/include)
 target_compile_options(fourstroke_ascend PRIVATE -fopenmp-simd)
-# Only the model's arithmetic and its history of accesses repay the optimizer's time.
-set_source_files_properties(
-  ../plan/ascend/checklist.cpp ../plan/ascend/limits.cpp ../plan/ascend/report.cpp model/kernels.cpp
-  PROPERTIES COMPILE_OPTIONS -O1)
+# Parsing the standard headers costs more than most of these files, so each group is one translation unit.
+set_target_properties(fourstroke_ascend PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(group planner model host)
+  set_source_files_properties(${${group}} PROPERTIES UNITY_GROUP ${group})
+endforeach()
+# The kernel's code only records instructions, and there are twelve variants of it.
+set_source_files_properties(model/kernels.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_sources(fourstroke PRIVATE $<TARGET_OBJECTS:fourstroke_ascend>)
 
 set(FOURSTROKE_ASCEND_CHIP "" CACHE STRING "Build the kernel with CANN for this NPU: 910b2, 950pr or 950dt")
