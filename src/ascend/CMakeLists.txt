@@ -9,7 +9,6 @@ set(host ../api/ascend_trial.cpp backend.cpp host/runtime.cpp model/simulation.c
 add_library(fourstroke_ascend OBJECT ${planner} ${model} ${host} model/kernels.cpp)
 fourstroke_internal(fourstroke_ascend)
 target_include_directories(fourstroke_ascend PRIVATE model/include)
-target_compile_options(fourstroke_ascend PRIVATE -fopenmp-simd)
 # Parsing the standard headers costs more than most of these files, so each group is one translation unit.
 set_target_properties(fourstroke_ascend PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(group planner model host)

@@ -3,6 +3,8 @@
 
 #include "ascend/model/api/tensor.h"
 
+// NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
+
 namespace AscendC {
 
 /// Lengths and gaps count blocks of 32 bytes.
@@ -76,3 +78,5 @@ void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const Da
 void Fill(const LocalTensor<uint16_t>& dst, const InitConstValueParams<uint16_t>& params, Site site = Site());
 
 }  // namespace AscendC
+
+// NOLINTEND(readability-identifier-naming)

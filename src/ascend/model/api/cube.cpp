@@ -55,7 +55,6 @@ void product(float* c, const uint16_t* a, const uint16_t* b, const AscendC::Mmad
       const float* factors = &left[row * k];
       const float* terms = &right[strip];
       for (uint64_t inner = 0; inner < k; ++inner, terms += n) {
-#pragma omp simd
         for (uint64_t lane = 0; lane < kSide; ++lane) sums[lane] += factors[inner] * terms[lane];
       }
       std::copy(sums.begin(), sums.end(), c);

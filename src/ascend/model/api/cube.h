@@ -3,6 +3,8 @@
 
 #include "ascend/model/api/tensor.h"
 
+// NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
+
 namespace AscendC {
 
 /// All in fractals of 512 bytes.
@@ -105,3 +107,5 @@ void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const Fixpipe
 }
 
 }  // namespace AscendC
+
+// NOLINTEND(readability-identifier-naming)

@@ -3,6 +3,8 @@
 
 #include "ascend/model/api/tensor.h"
 
+// NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
+
 using pipe_t = fourstroke::ascend::model::Pipe;
 inline constexpr pipe_t PIPE_S = pipe_t::scalar, PIPE_V = pipe_t::vector, PIPE_M = pipe_t::matrix,
                         PIPE_MTE1 = pipe_t::mte1, PIPE_MTE2 = pipe_t::mte2, PIPE_MTE3 = pipe_t::mte3,
@@ -68,3 +70,5 @@ int64_t GetBlockIdx();
 inline void InitSocState() {}
 
 }  // namespace AscendC
+
+// NOLINTEND(readability-identifier-naming)

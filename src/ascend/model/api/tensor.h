@@ -6,6 +6,8 @@
 #include "ascend/model/program.h"
 #include "plan/ascend/tiling_data.h"
 
+// NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
+
 /// The kernels only move these, and leave all arithmetic to the pipes.
 struct half {
   uint16_t bits;
@@ -95,3 +97,5 @@ class GlobalTensor {
 };
 
 }  // namespace AscendC
+
+// NOLINTEND(readability-identifier-naming)

@@ -3,6 +3,8 @@
 
 #include "ascend/model/api/tensor.h"
 
+// NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
+
 namespace fourstroke::ascend::model {
 
 void narrow(const Address& target, const Address& source, uint32_t count, Format format, Site site);
@@ -96,3 +98,5 @@ void SoftmaxFlashV2(const LocalTensor<T>& dst, Floats sum, Floats max, Floats sr
 }
 
 }  // namespace AscendC
+
+// NOLINTEND(readability-identifier-naming)

@@ -10,13 +10,13 @@
 #include "ascend/model/api/tensor.h"
 #include "ascend/model/api/vector.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+// NOLINTBEGIN(readability-identifier-naming)
 #define __aicore__
 #define __global__
 #define __gm__
 #define __mix__(cube_cores, vector_cores)
 #define __vector__
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+// NOLINTEND(readability-identifier-naming)
 
 #define GM_ADDR uint8_t*
 #define ASCEND_IS_AIC (::fourstroke::ascend::model::on_cube_core())
