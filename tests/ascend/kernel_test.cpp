@@ -101,7 +101,8 @@ TEST_P(EveryChip, DefaultPlansAtOddAndLargestWidths) {
 TEST_P(EveryChip, TheLargestTiles) {
   for (const auto& [rows, keys] : {std::pair("128", "128"), std::pair("8", "512"), std::pair("16", "1024")}) {
     expect_clean({.chip = GetParam(),
-                  .q_len = std::stoi(rows) + 2, .kv_len = 2 * std::stoi(keys) + 70,
+                  .q_len = std::stoi(rows) + 2,
+                  .kv_len = 2 * std::stoi(keys) + 70,
                   .dim = 48,
                   .v_dim = 48,
                   .set = {{"block_q", rows}, {"block_kv", keys}}});

@@ -2,11 +2,10 @@
 
 import json
 
+import fourstroke as fs
 import ml_dtypes
 import numpy as np
 import pytest
-
-import fourstroke as fs
 from fourstroke._cli import main
 
 CHIPS = ["910b2", "950pr", "950dt"]
