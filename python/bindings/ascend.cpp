@@ -1,29 +1,46 @@
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
 #include "api/ascend_trial.h"
+#include "api/ascend_tuner.h"
 #include "module.h"
 #include "options.h"
 
 namespace fourstroke::python {
 namespace {
 
-/// The outcome's JSON. Like planning, it reads only the shapes and types of q, k and v.
-std::string simulate(nb::handle q, nb::handle k, nb::handle v, nb::handle target, const Overrides& overrides,
-                     const nb::dict& keywords) {
+/// Like planning, these read only the shapes and types of q, k and v.
+template <class Job>
+std::string on_chip(nb::handle q, nb::handle k, nb::handle v, nb::handle target, const nb::dict& keywords, Job job) {
   const ascend::Chip& chip = ascend::chip_of_target(read_text("target", target));
   Arrays arrays;
-  const Tensor queries = arrays.read("q", q);
-  const Tensor keys = arrays.read("k", k);
-  const Tensor values = arrays.read("v", v);
+  const Operand queries = arrays.operand("q", q);
+  const Operand keys = arrays.operand("k", k);
+  const Operand values = arrays.operand("v", v);
   const Problem problem = make_problem(queries, keys, values, read_options(keywords, arrays));
   const nb::gil_scoped_release unlocked;
-  const ascend::Trial trial(problem, chip, overrides, /*seed=*/1);
-  return trial.to_json(trial.run());
+  return job(problem, chip);
+}
+
+std::string simulate(nb::handle q, nb::handle k, nb::handle v, nb::handle target, const Overrides& overrides,
+                     const nb::dict& keywords, std::optional<bool> with_values, bool with_timeline) {
+  return on_chip(q, k, v, target, keywords, [&](const Problem& problem, const ascend::Chip& chip) {
+    return ascend::simulate_to_json(problem, chip, overrides, with_values, with_timeline);
+  });
+}
+
+std::string tune(nb::handle q, nb::handle k, nb::handle v, nb::handle target, const Overrides& overrides, const nb::dict& keywords) {
+  return on_chip(q, k, v, target, keywords, [&](const Problem& problem, const ascend::Chip& chip) {
+    return ascend::tune(problem, chip, overrides).to_json();
+  });
 }
 
 }  // namespace
 
-void bind_ascend(nb::module_& module) { module.def("simulate", simulate); }
+void bind_ascend(nb::module_& module) {
+  module.def("simulate", simulate, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("tune", tune);
+}
 
 }  // namespace fourstroke::python

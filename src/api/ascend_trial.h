@@ -22,7 +22,6 @@ class Trial {
   Trial(const Problem& problem, const Chip& chip, const Overrides& overrides, uint32_t seed);
 
   [[nodiscard]] Outcome run(const model::Interceptor& interceptor = {}) const;
-  [[nodiscard]] std::string to_json(const Outcome& outcome) const;
 
   KernelPlan plan;
   model::Kernels kernels;
@@ -35,5 +34,9 @@ class Trial {
   std::vector<double> exact_;
   std::vector<float> exact_lse_;
 };
+
+/// The outcome's JSON. Left to itself, it computes values for a problem that takes only seconds with them.
+std::string simulate_to_json(const Problem& problem, const Chip& chip, const Overrides& overrides,
+                             std::optional<bool> with_values, bool with_timeline);
 
 }  // namespace fourstroke::ascend

@@ -13,7 +13,7 @@ using model::Action;
 using model::GroupProgram;
 using model::HazardKind;
 using model::Instruction;
-using OnChip = kernel::KernelTraits<kernel::Arch3510, half, false, true>;
+using OnChip = kernel::KernelTraits<kernel::Arch3510, half, true>;
 
 /// Two tasks of five tiles on one core, with rows for both vector cores.
 Case long_run(Overrides set = {}, const char* chip = "950pr") {
@@ -47,16 +47,16 @@ Trial planted(
     const Case& setup, const Tampering& tamper = [](Tile&, TilingData&, bool) {}) {
   Trial trial = setup.trial();
   trial.kernels.attention = [tamper](TilingData tiling, const DeviceTensors& at) {
-    const kernel::Arguments arguments{at.q, at.k, at.v, at.sequences, at.out, at.lse, at.workspace};
+    const kernel::Arguments arguments{at.q, at.k, at.v, at.sequences, at.pages, at.block_mask, at.out, at.lse, at.workspace};
     if ASCEND_IS_AIC {
       kernel::CubeBlock<CubeTraits> cube(tiling, arguments, 0);
       kernel::DummyVectorBlock vector;
-      kernel::run_pipeline<OnChip>(tiling, at.sequences, 0, cube, vector);
+      kernel::run_pipeline(tiling, arguments, 0, cube, vector);
     } else {
       kernel::DummyCubeBlock cube;
       const auto half = static_cast<uint32_t>(AscendC::GetBlockIdx());
       TamperedVectorBlock<VectorTraits> vector{tiling, tamper, {tiling, arguments, 0, half}};
-      kernel::run_pipeline<OnChip>(tiling, at.sequences, 0, cube, vector);
+      kernel::run_pipeline(tiling, arguments, 0, cube, vector);
     }
   };
   return trial;
@@ -186,7 +186,7 @@ struct ArchInMode2 : kernel::Arch3510 {
 };
 
 TEST(AscendMistake, UnequalModes) {
-  const Outcome outcome = planted<OnChip, kernel::KernelTraits<ArchInMode2, half, false, true>>(long_run()).run();
+  const Outcome outcome = planted<OnChip, kernel::KernelTraits<ArchInMode2, half, true>>(long_run()).run();
   EXPECT_TRUE(found(outcome, HazardKind::mode_mismatch, "flag 0 of mode 2"));
   EXPECT_TRUE(found(outcome, HazardKind::deadlock));
 }
@@ -196,7 +196,7 @@ struct ArchWithDefaultFixpipe : kernel::Arch3510 {
 };
 
 TEST(AscendMistake, FixpipeWithoutIsToUb) {
-  const Outcome outcome = planted<kernel::KernelTraits<ArchWithDefaultFixpipe, half, false, true>>(long_run()).run();
+  const Outcome outcome = planted<kernel::KernelTraits<ArchWithDefaultFixpipe, half, true>>(long_run()).run();
   ASSERT_TRUE(found(outcome, HazardKind::bad_parameter, "UB scores"));
   EXPECT_NE(outcome.simulation.hazards.front().message.find("isToUB"), std::string::npos);
 }

@@ -1,5 +1,6 @@
 // The planner's decisions, its refusals, and its checklist.
 #include <map>
+#include <numeric>
 #include <random>
 #include <set>
 
@@ -89,22 +90,14 @@ TEST(AscendPlanner, WorkspaceFollowsTheCoresUsed) {
 
 TEST(AscendPlanner, ZigzagEvensOutCausalTasks) {
   const auto spread = [](const char* balance) {
-    const TilingData tiling = prefill({{"balance", balance}, {"block_q", "32"}, {"block_kv", "128"}}).plan().tiling;
-    std::vector<uint64_t> keys(tiling.cores);
-    std::set<uint64_t> dealt;
-    for (uint32_t core = 0; core < tiling.cores; ++core) {
-      for (uint64_t round = 0, index = 0; (index = task_of_round(tiling, core, round)) < tiling.tasks; ++round) {
-        Task task = rows_of_task(tiling, index);
-        assign_keys(tiling, true, 8192, 0, task);
-        keys[core] += task.key_end;
-        dealt.insert(index);
-      }
-    }
-    EXPECT_EQ(dealt.size(), tiling.tasks);
-    return *std::max_element(keys.begin(), keys.end()) - *std::min_element(keys.begin(), keys.end());
+    const Case setup = prefill({{"balance", balance}, {"block_q", "32"}, {"block_kv", "128"}});
+    const TilingData tiling = setup.plan().tiling;
+    const std::vector<uint64_t> tiles = count_tiles(tiling, HostTables(setup.problem(), tiling));
+    EXPECT_EQ(std::accumulate(tiles.begin(), tiles.end(), uint64_t{0}), 32 * 64 * 65 / 2);
+    return *std::max_element(tiles.begin(), tiles.end()) - *std::min_element(tiles.begin(), tiles.end());
   };
   EXPECT_EQ(spread("zigzag"), 0);
-  EXPECT_GT(spread("round_robin"), 8192);
+  EXPECT_GT(spread("round_robin"), 32);
 }
 
 TEST(AscendPlanner, EveryDecisionCanBeSet) {
@@ -126,7 +119,7 @@ TEST(AscendPlanner, RefusalsNameTheCause) {
       {prefill({{"preload", "4"}}), "preload"},
       {prefill({{"o_acc", "l1"}}), "ub, gm"},
       {prefill({{"bq", "4"}}), "block_q"},
-      {{.dim = 257}, "up to 256"},
+      {prefill({{"query_slots", "2"}, {"kv_slots", "5"}}), "event ids"},
       {{.dtype = DType::float32}, "float16 or bfloat16"},
   };
   for (const auto& [setup, cause] : cases) {

@@ -7,11 +7,11 @@ namespace fourstroke::ascend {
 
 /// Addresses on the device.
 struct DeviceTensors {
-  uint8_t *q, *k, *v, *sequences, *out, *lse, *workspace;
+  uint8_t *q, *k, *v, *sequences, *pages, *block_mask, *out, *lse, *workspace;
 };
 
 /// Each is one build target of host/launch.asc. They queue attention and, after split-KV, combine on an aclrtStream.
-void launch_float16(const TilingData& tiling, bool causal, const DeviceTensors& tensors, void* stream);
-void launch_bfloat16(const TilingData& tiling, bool causal, const DeviceTensors& tensors, void* stream);
+void launch_float16(const TilingData& tiling, const DeviceTensors& tensors, void* stream);
+void launch_bfloat16(const TilingData& tiling, const DeviceTensors& tensors, void* stream);
 
 }  // namespace fourstroke::ascend

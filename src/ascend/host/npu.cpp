@@ -50,7 +50,7 @@ class AclRuntime final : public Runtime {
 
   void launch(const KernelPlan& plan, const DeviceTensors& tensors) override {
     const auto entry = plan.workload.dtype == DType::float16 ? launch_float16 : launch_bfloat16;
-    entry(plan.tiling, plan.workload.causal, tensors, stream_);
+    entry(plan.tiling, tensors, stream_);
     check(aclrtSynchronizeStream(stream_), "aclrtSynchronizeStream");
   }
 

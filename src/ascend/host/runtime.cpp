@@ -5,36 +5,31 @@
 namespace fourstroke::ascend {
 namespace {
 
-/// Calls visit(batch, token, head, the row's place in the dense copy).
+/// Calls visit(batch, token, head, the row's place in the dense copy), which holds only `tokens`.
 template <class View, class Visit>
-void for_each_row(const View& view, const Strides& dense, Visit visit) {
+void for_each_row(const View& view, const Strides& dense, Range tokens, Visit visit) {
   for (int64_t batch = 0; batch < view.batches; ++batch) {
-    for (int64_t token = 0; token < view.tokens; ++token) {
+    for (int64_t token = 0; token < tokens.size(); ++token) {
       for (int64_t head = 0; head < view.heads; ++head) {
-        visit(batch, token, head, batch * dense.batch + token * dense.token + head * dense.head);
+        visit(batch, tokens.begin + token, head, offset_of(dense, batch, head, token));
       }
     }
   }
 }
 
-std::vector<uint8_t> pack(const Heads& view, const Strides& dense) {
-  std::vector<uint8_t> bytes(view.batches * dense.batch * kElementBytes);
-  for_each_row(view, dense, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
+std::vector<uint8_t> pack(const Heads& view, const Strides& dense, Range tokens) {
+  const int64_t size = size_of(view.dtype);
+  std::vector<uint8_t> bytes(view.batches * tokens.size() * view.heads * view.width * size);
+  for_each_row(view, dense, tokens, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
     const std::byte* row = view.row(batch, token, head);
-    for (int64_t d = 0; d < view.width; ++d) {
-      std::memcpy(&bytes[(place + d) * kElementBytes], row + d * view.dim_stride, kElementBytes);
-    }
+    for (int64_t d = 0; d < view.width; ++d) std::memcpy(&bytes[(place + d) * size], row + d * view.dim_stride, size);
   });
   return bytes;
 }
 
-std::vector<uint8_t> sequence_table(const Problem& problem) {
-  using Entry = std::array<int64_t, 2>;
-  std::vector<uint8_t> bytes(problem.sequences.size() * sizeof(Entry));
-  for (size_t index = 0; const Sequence& sequence : problem.sequences) {
-    write(&bytes[index++ * sizeof(Entry)], Entry{sequence.valid_keys.end, sequence.q_offset});
-  }
-  return bytes;
+/// The part of q's token axis that belongs to a sequence.
+Range owned_tokens(const Problem& problem, const Workload& workload) {
+  return Range{0, workload.q_tokens}.shifted(problem.sequences.empty() ? 0 : problem.sequences.front().q_begin);
 }
 
 class AscendPlan final : public BackendPlan {
@@ -49,7 +44,7 @@ class AscendPlan final : public BackendPlan {
   [[nodiscard]] std::size_t workspace_bytes() const override { return 0; }
   void run(const Problem& problem, const Operands& operands, std::byte* /*workspace*/,
            Executor& /*executor*/) const override {
-    store(run_(plan_, problem, operands), plan_, operands);
+    store(run_(plan_, problem, operands), plan_, problem, operands);
   }
 
  private:
@@ -59,32 +54,54 @@ class AscendPlan final : public BackendPlan {
 
 }  // namespace
 
+std::vector<int64_t> page_table(const Problem& problem) {
+  if (!problem.block_table) return {};
+  const int64_t pages = problem.kv_capacity / problem.page_size;
+  std::vector<int64_t> table(problem.batch() * pages);
+  for (int64_t batch = 0; batch < problem.batch(); ++batch) {
+    for (int64_t page = 0; page * problem.page_size < problem.sequences[batch].valid_keys.end; ++page) {
+      table[batch * pages + page] = problem.block_table.index(batch, page);
+    }
+  }
+  return table;
+}
+
 Results execute(Runtime& runtime, const KernelPlan& plan, const Problem& problem, const Operands& operands) {
   const TilingData& tiling = plan.tiling;
   if (tiling.tasks == 0) return {};
-  const uint64_t out_bytes = tiling.batch * tiling.out.batch * kElementBytes;
-  const uint64_t lse_bytes = tiling.batch * tiling.lse.batch * sizeof(float);
-  const DeviceTensors tensors{.q = runtime.upload("q", pack(operands.q, tiling.q)),
-                              .k = runtime.upload("k", pack(operands.k, tiling.k)),
-                              .v = runtime.upload("v", pack(operands.v, tiling.v)),
-                              .sequences = runtime.upload("sequences", sequence_table(problem)),
-                              .out = runtime.allocate("out", out_bytes),
-                              .lse = runtime.allocate("lse", lse_bytes),
-                              .workspace = runtime.allocate("workspace", plan.workspace_bytes())};
+  if (tiling.latent && !is_view_of(operands.v, operands.k)) {
+    fail("v is a tensor of its own; expected a view of k, as when the plan was made");
+  }
+  const uint64_t out_bytes = plan.workload.rows() * tiling.v_head_dim * kElementBytes;
+  const uint64_t lse_bytes = plan.workload.rows() * sizeof(float);
+  const Range keys{0, operands.k.tokens};
+  HostTables tables(problem, tiling);
+  const DeviceTensors tensors{
+      .q = runtime.upload("q", pack(operands.q, tiling.q, owned_tokens(problem, plan.workload))),
+      .k = runtime.upload("k", pack(operands.k, tiling.k, keys)),
+      .v = runtime.upload("v", pack(operands.v, tiling.v, tiling.latent ? Range{} : keys)),
+      .sequences = runtime.upload("sequences", bytes_of(tables.sequences)),
+      .pages = runtime.upload("pages", bytes_of(page_table(problem))),
+      .block_mask = runtime.upload("block_mask", std::move(tables.block_mask)),
+      .out = runtime.allocate("out", out_bytes),
+      .lse = runtime.allocate("lse", lse_bytes),
+      .workspace = runtime.allocate("workspace", plan.workspace_bytes())};
   runtime.launch(plan, tensors);
   return {runtime.download(tensors.out, out_bytes), runtime.download(tensors.lse, lse_bytes)};
 }
 
-void store(const Results& results, const KernelPlan& plan, const Operands& operands) {
+void store(const Results& results, const KernelPlan& plan, const Problem& problem, const Operands& operands) {
+  if (plan.tiling.tasks == 0) return;
   const MutableHeads& out = operands.out;
-  for_each_row(out, plan.tiling.out, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
+  const Range tokens = owned_tokens(problem, plan.workload);
+  for_each_row(out, plan.tiling.out, tokens, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
     for (int64_t d = 0; d < out.width; ++d) {
       const double value = read_float(&results.out[(place + d) * kElementBytes], plan.workload.dtype);
       write_float(out.row(batch, token, head) + d * out.dim_stride, out.dtype, value);
     }
   });
   if (!operands.lse) return;
-  for_each_row(out, plan.tiling.lse, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
+  for_each_row(out, plan.tiling.lse, tokens, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
     std::memcpy(operands.lse.at(batch, head, token), &results.lse[place * sizeof(float)], sizeof(float));
   });
 }

@@ -3,7 +3,7 @@
 
 #include "ascend/host/launch.h"
 #include "core/operands.h"
-#include "plan/ascend/planner.h"
+#include "plan/ascend/tables.h"
 #include "plan/backend.h"
 
 namespace fourstroke::ascend {
@@ -24,8 +24,17 @@ struct Results {
   std::vector<uint8_t> out, lse;
 };
 
+template <class T>
+std::vector<uint8_t> bytes_of(const std::vector<T>& values) {
+  const auto* first = reinterpret_cast<const uint8_t*>(values.data());
+  return {first, first + values.size() * sizeof(T)};
+}
+
+/// With only the entries that a valid key uses.
+std::vector<int64_t> page_table(const Problem& problem);
+
 Results execute(Runtime& runtime, const KernelPlan& plan, const Problem& problem, const Operands& operands);
-void store(const Results& results, const KernelPlan& plan, const Operands& operands);
+void store(const Results& results, const KernelPlan& plan, const Problem& problem, const Operands& operands);
 
 /// A kernel table entry whose plans are for `chip`, and run through `run`.
 Backend make_backend(BackendInfo info, const Chip& chip,

@@ -12,7 +12,7 @@ class Accumulator {
       : layout_(tiling.layout),
         workspace_(workspace),
         core_(core),
-        width_(pad(tiling.v_head_dim, kFractal)),
+        width_(tiling.padded_v_dim),
         streamed_(layout_.accumulator.memory == Memory::gm),
         inbox_ring_(layout_.accumulator_inbox.slots, static_cast<int32_t>(layout_.inbox.slots)),
         outbox_ring_(outbox_ring) {}
@@ -35,7 +35,7 @@ class Accumulator {
 
     if (!tile.first) {
       const auto old_sum = streamed_ ? fetch(chunk) : resident(chunk);
-      scale_rows<RowOperation::multiply>(old_sum, old_sum, state_of(layout_, tile, chunk).rescale, chunk.rows, width_);
+      scale_rows(old_sum, old_sum, state_of(layout_, tile, chunk).rescale, chunk.rows, width_);
       vector_barrier();
       AscendC::Add(sum, old_sum, products, count);
       if (streamed_) inbox_ring_.release();

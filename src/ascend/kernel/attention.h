@@ -7,11 +7,11 @@
 namespace fourstroke::ascend::kernel {
 
 /// Each turn starts one tile and moves the earlier ones along. The pipeline does not empty between tasks.
-template <class Traits, class Cube, class Vector>
-__aicore__ inline void run_pipeline(const TilingData& tiling, GM_ADDR sequences, uint32_t core, Cube& cube,
+template <class Cube, class Vector>
+__aicore__ inline void run_pipeline(const TilingData& tiling, const Arguments& arguments, uint32_t core, Cube& cube,
                                     Vector& vector) {
   const Schedule& schedule = tiling.schedule;
-  TileStream<Traits> stream(tiling, sequences, core);
+  TileStream stream(tiling, arguments, core);
   Tile tiles[kTileRing];
   uint64_t started = 0;
   for (uint64_t loop = 0; loop <= started + schedule.v2_lag; ++loop) {
@@ -32,21 +32,20 @@ __aicore__ inline void run_pipeline(const TilingData& tiling, GM_ADDR sequences,
 
 /// Launched with tiling.cores blocks.
 template <class Traits>
-__global__ __mix__(1, 2) void attention(GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR sequences, GM_ADDR out, GM_ADDR lse,
-                                        GM_ADDR workspace, TilingData tiling) {
+__global__ __mix__(1, 2) void attention(GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR sequences, GM_ADDR pages, GM_ADDR block_mask, GM_ADDR out, GM_ADDR lse, GM_ADDR workspace, TilingData tiling) {
   AscendC::InitSocState();
-  const Arguments arguments{q, k, v, sequences, out, lse, workspace};
+  const Arguments arguments{q, k, v, sequences, pages, block_mask, out, lse, workspace};
   const auto block = static_cast<uint32_t>(AscendC::GetBlockIdx());
   if ASCEND_IS_AIC {
     CubeBlock<Traits> cube(tiling, arguments, block);
     DummyVectorBlock vector;
-    run_pipeline<Traits>(tiling, sequences, block, cube, vector);
+    run_pipeline(tiling, arguments, block, cube, vector);
   }
   if ASCEND_IS_AIV {
     const uint32_t core = block / kVectorCores;
     DummyCubeBlock cube;
     VectorBlock<Traits> vector(tiling, arguments, core, block % kVectorCores);
-    run_pipeline<Traits>(tiling, sequences, core, cube, vector);
+    run_pipeline(tiling, arguments, core, cube, vector);
   }
 }
 

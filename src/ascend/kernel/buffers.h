@@ -31,10 +31,6 @@ __aicore__ inline LocalTensor<T> local_slot(const Buffer& buffer, uint32_t slot 
 constexpr auto kInbound = AscendC::TPosition::VECIN;
 constexpr auto kOutbound = AscendC::TPosition::VECOUT;
 
-__aicore__ inline uint64_t offset_of(const Strides& strides, uint32_t batch, uint32_t head, uint32_t token) {
-  return batch * strides.batch + head * strides.head + token * strides.token;
-}
-
 /// Counting modulo `slots` without a division.
 __aicore__ inline uint32_t next_slot(uint32_t slot, uint32_t slots) { return slot + 1 == slots ? 0 : slot + 1; }
 
@@ -73,15 +69,21 @@ class Ring {
     return slot_;
   }
 
-  __aicore__ void hand_over() {
-    AscendC::SetFlag<kFilled>(event(slot_));
-    AscendC::WaitFlag<kFilled>(event(slot_));
+  __aicore__ void hand_over() { hand_over(slot_); }
+
+  __aicore__ void hand_over(uint32_t slot) {
+    AscendC::SetFlag<kFilled>(event(slot));
+    AscendC::WaitFlag<kFilled>(event(slot));
   }
 
   __aicore__ void release() {
-    AscendC::SetFlag<kEmptied>(event(slot_));
-    slot_ = next_slot(slot_, slots_);
+    release(slot_);
+    move_on();
   }
+
+  /// For a slot that stays in use after the ring has moved on.
+  __aicore__ void release(uint32_t slot) { AscendC::SetFlag<kEmptied>(event(slot)); }
+  __aicore__ void move_on() { slot_ = next_slot(slot_, slots_); }
 
   /// An event left set would release the next kernel early.
   __aicore__ void drain() {

@@ -14,7 +14,7 @@ class CombineBlock {
       : tiling_(tiling),
         layout_(tiling.layout),
         arguments_(arguments),
-        width_(pad(tiling.v_head_dim, kFractal)),
+        width_(tiling.padded_v_dim),
         inbox_ring_(layout_.combine_inbox.slots),
         outbox_ring_(layout_.combine_outbox.slots),
         writer_(tiling, arguments, layout_.combine_outbox, layout_.combine_outbox_lse, outbox_ring_),
@@ -25,21 +25,16 @@ class CombineBlock {
   /// Merges eight rows of the tasks first_task to first_task + kv_splits.
   __aicore__ void merge(uint64_t first_task, uint32_t row) {
     const uint64_t end_task = first_task + tiling_.kv_splits;
-    const Task task = read_task<Traits>(tiling_, arguments_.sequences, end_task - 1);
+    const Task task = read_task(tiling_, Tables(arguments_), first_task);
     const Chunk chunk{row, row, kCombineRows};
     if (row >= task.rows) return;
-    if (task.key_end == 0) return writer_.write_empty(task, chunk);
 
     AscendC::Duplicate(row_max_, kHidden, kStateCount);
     AscendC::Duplicate(row_sum_, 0.0F, kStateCount);
     AscendC::Duplicate(out_, 0.0F, elements(kCombineRows, width_));
     vector_barrier();
-    for (uint64_t index = first_task; index < end_task; ++index) {
-      if (has_keys(index)) raise_max(index, row);
-    }
-    for (uint64_t index = first_task; index < end_task; ++index) {
-      if (has_keys(index)) add_split(index, row);
-    }
+    for (uint64_t index = first_task; index < end_task; ++index) raise_max(index, row);
+    for (uint64_t index = first_task; index < end_task; ++index) add_split(index, row);
     writer_.write_output(task, chunk, out_, row_max_, row_sum_);
   }
 
@@ -49,11 +44,6 @@ class CombineBlock {
   }
 
  private:
-  __aicore__ bool has_keys(uint64_t index) const {
-    const Task task = read_task<Traits>(tiling_, arguments_.sequences, index);
-    return task.key_begin < task.key_end;
-  }
-
   __aicore__ LocalTensor<float> fetch(const Buffer& inbox, const Buffer& partial, uint64_t index, uint32_t row,
                                       uint32_t width) const {
     const auto target = local_slot<float, kInbound>(inbox, inbox_ring_.slot());
@@ -81,7 +71,7 @@ class CombineBlock {
     AscendC::Exp(weight, weight, kStateCount);
     vector_barrier();
     AscendC::Add(row_sum_, row_sum_, weight, kStateCount);
-    scale_rows<RowOperation::multiply>(part, part, weight, kCombineRows, width_);
+    scale_rows(part, part, weight, kCombineRows, width_);
     vector_barrier();
     AscendC::Add(out_, out_, part, elements(kCombineRows, width_));
     vector_barrier();
@@ -103,7 +93,7 @@ class CombineBlock {
 template <class Traits>
 __global__ __vector__ void combine(GM_ADDR sequences, GM_ADDR out, GM_ADDR lse, GM_ADDR workspace, TilingData tiling) {
   AscendC::InitSocState();
-  const Arguments arguments{nullptr, nullptr, nullptr, sequences, out, lse, workspace};
+  const Arguments arguments{nullptr, nullptr, nullptr, sequences, nullptr, nullptr, out, lse, workspace};
   CombineBlock<Traits> block(tiling, arguments);
   const uint32_t chunks = pad(tiling.block_q * tiling.heads_per_task, kCombineRows) / kCombineRows;
   const uint64_t items = tiling.tasks / tiling.kv_splits * chunks;

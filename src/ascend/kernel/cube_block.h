@@ -17,6 +17,7 @@ class CubeBlock {
       : tiling_(tiling),
         layout_(tiling.layout),
         arguments_(arguments),
+        tables_(arguments),
         core_(core),
         query_ring_(layout_.queries.slots),
         key_value_ring_(layout_.keys_values.slots, static_cast<int32_t>(layout_.queries.slots)),
@@ -27,20 +28,28 @@ class CubeBlock {
   __aicore__ void c1(const Tile& tile) {
     if (tile.keys == 0) return;
     if (tile.first) load_queries(tile);
-    const Matrix keys = load_tile(tile, arguments_.k, tiling_.k, tiling_.head_dim);
+    const Matrix keys = load_tile(tile, arguments_.k, tiling_.k, tiling_.head_dim, tiling_.padded_dim);
     key_value_ring_.hand_over();
     matmul_.template multiply<true>(queries(tile), keys, scores_);
-    key_value_ring_.release();
+    if (!tiling_.latent) key_value_ring_.release(key_value_ring_.slot());
+    key_value_ring_.move_on();
     if (tile.last) query_ring_.release();
   }
 
+  /// A latent tile has stayed in L1 since C1. In the NZ layout its leading columns are a matrix of their own.
   __aicore__ void c2(const Tile& tile) {
     if (tile.keys == 0) return;
-    const Matrix values = load_tile(tile, arguments_.v, tiling_.v, tiling_.v_head_dim);
-    const Matrix weights = receive_weights(tile);
-    key_value_ring_.hand_over();
-    matmul_.template multiply<false>(weights, values, products_);
-    key_value_ring_.release();
+    const uint32_t slot = tiling_.latent ? latent_slot_ : key_value_ring_.slot();
+    if (tiling_.latent) {
+      latent_slot_ = next_slot(slot, layout_.keys_values.slots);
+    } else {
+      load_tile(tile, arguments_.v, tiling_.v, tiling_.v_head_dim, tiling_.padded_v_dim);
+      key_value_ring_.move_on();
+    }
+    const Matrix weights = receive_weights(tile, slot);
+    if (!tiling_.latent || !Traits::kOnChip) key_value_ring_.hand_over(slot);
+    matmul_.template multiply<false>(weights, keys_or_values(tile, slot, tiling_.padded_v_dim), products_);
+    key_value_ring_.release(slot);
   }
 
   __aicore__ void drain() {
@@ -54,7 +63,7 @@ class CubeBlock {
  private:
   __aicore__ Matrix queries(const Tile& tile) const {
     return {local_slot<Element, AscendC::TPosition::A1>(layout_.queries, query_ring_.slot()), tile.padded_rows(),
-            pad(tiling_.head_dim, kFractal)};
+            tiling_.padded_dim};
   }
 
   __aicore__ void load_queries(const Tile& tile) {
@@ -71,17 +80,24 @@ class CubeBlock {
     query_ring_.hand_over();
   }
 
+  __aicore__ Matrix keys_or_values(const Tile& tile, uint32_t slot, uint32_t columns) const {
+    return {local_slot<Element, AscendC::TPosition::B1>(layout_.keys_values, slot), tile.padded_keys(), columns};
+  }
+
   /// K and V take turns in one rotation. Keys beyond the valid ones are never read.
-  __aicore__ Matrix load_tile(const Tile& tile, GM_ADDR tensor, const Strides& strides, uint32_t width) {
-    const Matrix target{local_slot<Element, AscendC::TPosition::B1>(layout_.keys_values, key_value_ring_.claim()),
-                        tile.padded_keys(), pad(width, kFractal)};
-    const uint64_t offset = offset_of(strides, tile.task.batch, tile.task.kv_head, tile.first_key);
-    load_rows(target, 0, tile.keys, global_tensor<Element>(tensor)[offset], strides.token, width);
+  __aicore__ Matrix load_tile(const Tile& tile, GM_ADDR tensor, const Strides& strides, uint32_t width,
+                              uint32_t columns) {
+    const Matrix target = keys_or_values(tile, key_value_ring_.claim(), columns);
+    for (uint32_t row = 0; row < tile.keys;) {
+      const KeyRun run = key_run_at(tiling_, tables_, strides, tile.task, tile.first_key + row, tile.keys - row);
+      load_rows(target, row, run.keys, global_tensor<Element>(tensor)[run.offset], strides.token, width);
+      row += run.keys;
+    }
     clear_rows_from(target, tile.keys);
     return target;
   }
 
-  __aicore__ Matrix receive_weights(const Tile& tile) {
+  __aicore__ Matrix receive_weights(const Tile& tile, uint32_t value_slot) {
     const uint32_t slot = weight_slot_;
     weight_slot_ = next_slot(slot, layout_.weights.slots);
     const uint32_t rows = tile.padded_rows();
@@ -91,7 +107,7 @@ class CubeBlock {
       return {local_slot<Element, AscendC::TPosition::A1>(layout_.weights, slot), rows, keys};
     } else {
       // P travels with V, under the same events: a pair of pipes has only six ids.
-      const Matrix target{local_slot<Element, AscendC::TPosition::A1>(layout_.weights_staging, key_value_ring_.slot()),
+      const Matrix target{local_slot<Element, AscendC::TPosition::A1>(layout_.weights_staging, value_slot),
                           rows, keys};
       await_vector_cores<typename Traits::Arch, PIPE_MTE2>(kWeightsReady);
       const auto source = workspace_slot<Element>(arguments_.workspace, layout_.weights, core_, slot);
@@ -103,11 +119,12 @@ class CubeBlock {
   const TilingData& tiling_;
   const BufferLayout& layout_;
   const Arguments& arguments_;
+  Tables tables_;
   uint32_t core_;
   L1Ring query_ring_, key_value_ring_;
   Matmul<Traits> matmul_;
   Sender<Traits> scores_, products_;
-  uint32_t weight_slot_ = 0;
+  uint32_t weight_slot_ = 0, latent_slot_ = 0;
 };
 
 /// Stands in on the vector cores, so that one main loop serves both kinds of core and neither holds the other's code.

@@ -17,60 +17,76 @@ class ResultWriter {
         outbox_(outbox),
         outbox_lse_(outbox_lse),
         ring_(ring),
-        width_(pad(tiling.v_head_dim, kFractal)) {}
+        width_(tiling.padded_v_dim) {}
 
   __aicore__ void write_output(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
                                const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
     const auto out = local_slot<Element, kOutbound>(outbox_, ring_.claim());
     normalize(sums, sums, row_max, row_sum, chunk.rows);
     AscendC::Cast(out, sums, AscendC::RoundMode::CAST_RINT, chunk.rows * width_);
-    // A row of hidden scores has uniform weights, not zero ones. Its position says that it sees nothing.
-    if (Traits::kCausal && task.position < 0) {
-      vector_barrier();
-      for (uint32_t row = 0; row < least(chunk.rows, task.rows - chunk.row); ++row) {
-        if (task.position + (chunk.row + row) % task.tokens < 0) clear(row, 1);
-      }
-    }
     store(task, chunk);
   }
 
   /// For a task without a visible key.
-  __aicore__ void write_empty(const Task& task, const Chunk& chunk) {
-    ring_.claim();
-    clear(0, chunk.rows);
+  __aicore__ void write_empty_output(const Task& task, const Chunk& chunk) {
+    clear(chunk.rows, sizeof(Element));
     store(task, chunk);
   }
 
   /// One split's (out, lse), in float, for the combine kernel. A row that sees none of the split's keys has an lse of
-  /// kHidden, and so no weight.
+  /// -inf, and so no weight.
   __aicore__ void write_partial(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
                                 const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
-    const auto out = local_slot<float, kOutbound>(outbox_, ring_.claim());
-    normalize(out, sums, row_max, row_sum, chunk.rows);
-    ring_.hand_over();
-    const auto partial_out = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_out, task.index);
-    const auto partial_lse = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_lse, task.index);
-    AscendC::DataCopy(partial_out[chunk.row * width_], out, flat_copy<float>(chunk.rows * width_));
-    AscendC::DataCopy(partial_lse[chunk.row * kBlockFloats], lse(), flat_copy<float>(chunk.rows * kBlockFloats));
-    ring_.release();
+    normalize(local_slot<float, kOutbound>(outbox_, ring_.claim()), sums, row_max, row_sum, chunk.rows);
+    store_partial(task, chunk);
+  }
+
+  __aicore__ void write_empty_partial(const Task& task, const Chunk& chunk) {
+    clear(chunk.rows, sizeof(float));
+    store_partial(task, chunk);
   }
 
  private:
   __aicore__ LocalTensor<float> lse() const { return local_slot<float, kOutbound>(outbox_lse_, ring_.slot()); }
 
-  /// The sum needs no floor: the largest score of a row contributes exp(0) = 1.
+  /// A row that has seen only hidden keys has uniform weights, not zero ones, but its maximum gives it away. It gets a
+  /// factor of 0 in place of 1 / sum. Any other sum is at least 1: the largest score contributes exp(0).
   __aicore__ void normalize(const LocalTensor<float>& out, const LocalTensor<float>& sums,
                             const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum, uint32_t rows) {
-    scale_rows<RowOperation::divide>(out, sums, row_sum, rows, width_);
-    AscendC::Ln(lse(), row_sum, elements(rows, kBlockFloats));
+    const int32_t count = elements(rows, kBlockFloats);
+    const auto sees_a_key = lse();
+    AscendC::Adds(sees_a_key, row_max, -kHidden, count);
+    AscendC::Maxs(row_sum, row_sum, 1.0F, count);
     vector_barrier();
-    AscendC::Add(lse(), lse(), row_max, elements(rows, kBlockFloats));
+    AscendC::Mins(sees_a_key, sees_a_key, 1.0F, count);
+    vector_barrier();
+    AscendC::Div(row_sum, sees_a_key, row_sum, count);
+    vector_barrier();
+    scale_rows(out, sums, row_sum, rows, width_);
+    vector_barrier();
+    AscendC::Maxs(row_sum, row_sum, 0x1p-64F, count);  // Below any real factor, and spares the lse 0 / 0.
+    vector_barrier();
+    AscendC::Div(lse(), sees_a_key, row_sum, count);
+    vector_barrier();
+    AscendC::Ln(lse(), lse(), count);
+    vector_barrier();
+    AscendC::Add(lse(), lse(), row_max, count);
   }
 
-  __aicore__ void clear(uint32_t row, uint32_t rows) {
-    const auto out = local_slot<uint16_t, kOutbound>(outbox_, ring_.slot());
-    AscendC::Duplicate(out[row * width_], uint16_t{0}, elements(rows, width_));
-    AscendC::Duplicate(lse()[row * kBlockFloats], -__builtin_huge_valf(), elements(rows, kBlockFloats));
+  __aicore__ void clear(uint32_t rows, uint32_t element_bytes) {
+    const auto out = local_slot<uint16_t, kOutbound>(outbox_, ring_.claim());
+    AscendC::Duplicate(out, uint16_t{0}, elements(rows, width_ * element_bytes / 2));
+    AscendC::Duplicate(lse(), -__builtin_huge_valf(), elements(rows, kBlockFloats));
+  }
+
+  __aicore__ void store_partial(const Task& task, const Chunk& chunk) {
+    ring_.hand_over();
+    const auto out = local_slot<float, kOutbound>(outbox_, ring_.slot());
+    const auto partial_out = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_out, task.index);
+    const auto partial_lse = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_lse, task.index);
+    AscendC::DataCopy(partial_out[chunk.row * width_], out, flat_copy<float>(chunk.rows * width_));
+    AscendC::DataCopy(partial_lse[chunk.row * kBlockFloats], lse(), flat_copy<float>(chunk.rows * kBlockFloats));
+    ring_.release();
   }
 
   /// In BSND the tokens of one head lie a whole token apart, so each run takes a strided copy. Padding stays behind.

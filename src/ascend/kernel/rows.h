@@ -17,21 +17,14 @@ __aicore__ inline void copy_floats(const LocalTensor<float>& target, const Local
   AscendC::Muls(target, source, 1.0F, count);
 }
 
-enum class RowOperation { multiply, divide };
-
 /// One instruction takes 64 columns of every row: a repeat is a row, and a block stride of 0 spreads its factor.
-template <RowOperation kOperation>
 __aicore__ inline void scale_rows(const LocalTensor<float>& target, const LocalTensor<float>& source,
                                   const LocalTensor<float>& factors, uint32_t rows, uint32_t width) {
   const uint8_t row_blocks = width / kBlockFloats;
   const AscendC::BinaryRepeatParams strides(1, 1, 0, row_blocks, row_blocks, 1);
   for (uint32_t column = 0; column < width; column += kLanes) {
     const uint64_t lanes = least(kLanes, width - column);
-    if constexpr (kOperation == RowOperation::multiply) {
-      AscendC::Mul(target[column], source[column], factors, lanes, rows, strides);
-    } else {
-      AscendC::Div(target[column], source[column], factors, lanes, rows, strides);
-    }
+    AscendC::Mul(target[column], source[column], factors, lanes, rows, strides);
   }
 }
 

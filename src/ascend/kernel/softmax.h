@@ -1,9 +1,7 @@
 // The arithmetic of V1 on one chunk of scores: scale, mask, and one step of the online softmax.
 #pragma once
 
-#include "ascend/kernel/handoff.h"
-#include "ascend/kernel/rows.h"
-#include "ascend/kernel/tiles.h"
+#include "ascend/kernel/mask.h"
 
 namespace fourstroke::ascend::kernel {
 
@@ -17,32 +15,6 @@ __aicore__ inline SoftmaxState state_of(const BufferLayout& layout, const Tile& 
   return {local_slot<float>(layout.row_max, tile.state_slot)[offset],
           local_slot<float>(layout.row_sum, tile.state_slot)[offset],
           local_slot<float>(layout.rescale, tile.rescale_slot)[offset]};
-}
-
-/// Hides the columns from `column` up to the next multiple of 64. An address must be a multiple of 32 bytes, so a
-/// lane mask marks the start.
-__aicore__ inline void hide_lanes(const LocalTensor<float>& scores, uint32_t rows, uint32_t width, uint32_t column) {
-  const uint32_t lane = column % kLanes;
-  if (lane == 0) return;
-  uint64_t lanes[2] = {~uint64_t{0} << lane, 0};
-  AscendC::Duplicate(scores[column - lane], kHidden, lanes, rows, 1, width / kBlockFloats);
-}
-
-/// Masks in place, and only in the tiles that the diagonal or the end of the keys runs through.
-template <bool kCausal>
-__aicore__ inline void hide_keys(const LocalTensor<float>& scores, const Tile& tile, const Chunk& chunk) {
-  const uint32_t width = tile.padded_keys();
-  const int64_t position = tile.task.position - tile.first_key;
-  if (!kCausal || keys_up_to(position, tile.keys) == tile.keys) {
-    hide_lanes(scores, chunk.rows, width, tile.keys);
-    return;
-  }
-  for (uint32_t row = 0; row < chunk.rows; ++row) {
-    const uint32_t visible = keys_up_to(position + (chunk.row + row) % tile.task.tokens, tile.keys);
-    const uint32_t rest = pad(visible, kLanes);
-    hide_lanes(scores[row * width], 1, width, visible);
-    if (rest < width) AscendC::Duplicate(scores[row * width + rest], kHidden, elements(1, width - rest));
-  }
 }
 
 template <bool kUpdate, bool kBasicBlock>
@@ -69,14 +41,13 @@ __aicore__ inline void softmax_step(const LocalTensor<float>& scores, const Soft
 }
 
 /// Turns scores into exp(score - max), in place. A task's first tile starts the state and yields no rescale factor.
-template <class Traits>
-__aicore__ inline void online_softmax(const LocalTensor<float>& scores, const TilingData& tiling, const Tile& tile,
+__aicore__ inline void online_softmax(const LocalTensor<float>& scores, const TilingData& tiling, const Mask& mask, const Tile& tile,
                                       const Chunk& chunk) {
   const uint32_t width = tile.padded_keys();
   const SoftmaxState state = state_of(tiling.layout, tile, chunk);
   AscendC::Muls(scores, scores, tiling.scale, elements(chunk.rows, width));
   vector_barrier();
-  hide_keys<Traits::kCausal>(scores, tile, chunk);
+  mask.apply(scores, tile, chunk);
   vector_barrier();
   if (tile.first) {
     softmax_step<false>(scores, state, tiling.layout.softmax_scratch, chunk.rows, width);

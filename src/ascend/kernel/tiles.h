@@ -17,35 +17,51 @@ struct Tile {
   __aicore__ uint32_t padded_keys() const { return pad(keys, kLanes); }
 };
 
-template <class Traits>
-__aicore__ inline Task read_task(const TilingData& tiling, GM_ADDR sequences, uint64_t index) {
-  const auto table = global_tensor<int64_t>(sequences);
-  Task task = rows_of_task(tiling, index);
-  const uint64_t entry = uint64_t{2} * task.batch;
-  assign_keys(tiling, Traits::kCausal, table.GetValue(entry), table.GetValue(entry + 1), task);
-  return task;
-}
+/// The small inputs that steer the kernel, read by the scalar unit.
+class Tables {
+ public:
+  __aicore__ explicit Tables(const Arguments& arguments)
+      : sequences_(global_tensor<int64_t>(arguments.sequences)),
+        pages_(global_tensor<int64_t>(arguments.pages)),
+        block_mask_(global_tensor<uint8_t>(arguments.block_mask)) {}
+
+  __aicore__ int64_t sequence(uint64_t batch, SequenceField field) const {
+    return sequences_.GetValue(batch * kSequenceFields + static_cast<uint32_t>(field));
+  }
+  __aicore__ int64_t page(uint64_t entry) const { return pages_.GetValue(entry); }
+  __aicore__ bool block_visible(uint64_t block) const { return block_mask_.GetValue(block) != 0; }
+
+ private:
+  GlobalTensor<int64_t> sequences_, pages_;
+  GlobalTensor<uint8_t> block_mask_;
+};
 
 /// The cube core and both vector cores each walk the same stream, so they agree on every tile without talking.
-template <class Traits>
 class TileStream {
  public:
-  __aicore__ TileStream(const TilingData& tiling, GM_ADDR sequences, uint32_t core)
-      : tiling_(tiling), sequences_(sequences), core_(core) {
+  __aicore__ TileStream(const TilingData& tiling, const Arguments& arguments, uint32_t core)
+      : tiling_(tiling), tables_(arguments), core_(core) {
     tile_.last = true;
   }
 
   __aicore__ bool next(Tile& tile) {
+    Task& task = tile_.task;
     tile_.first = tile_.last;
     if (tile_.first) {
       const uint64_t index = task_of_round(tiling_, core_, round_);
       if (index >= tiling_.tasks) return false;
       ++round_;
-      tile_.task = read_task<Traits>(tiling_, sequences_, index);
+      task = read_task(tiling_, tables_, index);
+      upcoming_ = next_live_tile(tiling_, tables_, task, task.first_tile);
     }
-    tile_.first_key = tile_.first ? tile_.task.key_begin : tile_.first_key + tile_.keys;
-    tile_.keys = least(tiling_.block_kv, tile_.task.key_end - tile_.first_key);
-    tile_.last = tile_.first_key + tile_.keys == tile_.task.key_end;
+    KeyRange keys;
+    if (upcoming_ < task.end_tile) {
+      keys = keys_of_tile(tiling_, task, upcoming_);
+      upcoming_ = next_live_tile(tiling_, tables_, task, upcoming_ + 1);
+    }
+    tile_.first_key = keys.first;
+    tile_.keys = keys.count;
+    tile_.last = upcoming_ == task.end_tile;
     tile = tile_;
     tile_.rescale_slot = next_slot(tile_.rescale_slot, tiling_.layout.rescale.slots);
     if (tile_.last) tile_.state_slot = next_slot(tile_.state_slot, tiling_.layout.row_max.slots);
@@ -54,11 +70,26 @@ class TileStream {
 
  private:
   const TilingData& tiling_;
-  GM_ADDR sequences_;
+  Tables tables_;
   uint32_t core_;
   uint64_t round_ = 0;
+  uint32_t upcoming_ = 0;  ///< Looking one live tile ahead tells which is the last.
   Tile tile_;
 };
+
+/// Keys that lie evenly spaced in K or V: as many as are wanted, or the rest of a page.
+struct KeyRun {
+  uint64_t offset;
+  uint32_t keys;
+};
+
+__aicore__ inline KeyRun key_run_at(const TilingData& tiling, const Tables& tables, const Strides& strides,
+                                    const Task& task, uint32_t key, uint32_t wanted) {
+  if (tiling.page_size == 0) return {offset_of(strides, task.batch, task.kv_head, task.kv_begin + key), wanted};
+  const int64_t page = tables.page(uint64_t{task.batch} * tiling.pages + key / tiling.page_size);
+  const uint32_t token = key % tiling.page_size;
+  return {offset_of(strides, page, task.kv_head, token), least(wanted, tiling.page_size - token)};
+}
 
 /// Rows of a task that lie evenly spaced in Q and in the output, so that one strided copy moves them.
 struct Run {
@@ -68,12 +99,13 @@ struct Run {
   __aicore__ uint64_t stride(const Strides& strides) const { return across_heads ? strides.head : strides.token; }
 };
 
-/// The tokens of one head; or, when decoding a single token, the heads.
+/// The tokens of one head; or, when a task has a single token, the heads.
 __aicore__ inline Run run_at(const TilingData& tiling, const Task& task, uint32_t row, uint32_t end_row) {
   Run run;
   run.head = task.first_head + row / task.tokens;
-  run.token = task.first_token + row % task.tokens;
-  run.across_heads = tiling.q_len == 1;
+  run.token = task.q_begin + task.first_token + row % task.tokens;
+  constexpr uint64_t kMaxStride = uint64_t{1} << 30;  // A copy to GM counts the bytes of its stride in 32 bits.
+  run.across_heads = task.tokens == 1 && tiling.out.head < kMaxStride && tiling.lse.head < kMaxStride;
   run.rows = run.across_heads ? end_row - row : least(task.tokens - row % task.tokens, end_row - row);
   return run;
 }

@@ -29,13 +29,12 @@ struct Arch3510 {
   static constexpr AscendC::FixpipeConfig kFixpipeToUb{AscendC::CO2Layout::ROW_MAJOR, true};
 };
 
-/// A build target fixes the architecture and the element type. Each target holds the causal and hand-off variants,
-/// which change the hot path. Everything else is read from TilingData.
-template <class ArchType, class ElementType, bool kIsCausal, bool kIsOnChip>
+/// A build target fixes the architecture and the element type. Each target holds the hand-off variants, which change
+/// the hot path. Everything else is read from TilingData.
+template <class ArchType, class ElementType, bool kIsOnChip>
 struct KernelTraits {
   using Arch = ArchType;
   using Element = ElementType;  ///< Of Q, K, V, P and the output. Scores and sums are float.
-  static constexpr bool kCausal = kIsCausal;
   static constexpr bool kOnChip = kIsOnChip;  ///< S, P and PV pass between the cores without touching GM.
 };
 
@@ -43,7 +42,9 @@ struct Arguments {
   GM_ADDR q;
   GM_ADDR k;
   GM_ADDR v;
-  GM_ADDR sequences;  ///< int64 [batch, 2]: the number of valid keys, and the position of the first query.
+  GM_ADDR sequences;   ///< int64 [batch, kSequenceFields]
+  GM_ADDR pages;       ///< int64 [batch, TilingData::pages]
+  GM_ADDR block_mask;  ///< A byte for each block.
   GM_ADDR out;
   GM_ADDR lse;
   GM_ADDR workspace;

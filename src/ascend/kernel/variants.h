@@ -8,15 +8,11 @@ namespace fourstroke::ascend::kernel {
 
 /// Calls launcher.launch<Traits>().
 template <class Arch, class Element, class Launcher>
-void select_variant(const TilingData& tiling, bool causal, const Launcher& launcher) {
+void select_variant(const TilingData& tiling, const Launcher& launcher) {
   if constexpr (Arch::kHasDirectPaths) {
-    if (tiling.layout.scores.memory == Memory::ub) {
-      if (causal) return launcher.template launch<KernelTraits<Arch, Element, true, true>>();
-      return launcher.template launch<KernelTraits<Arch, Element, false, true>>();
-    }
+    if (tiling.layout.scores.memory == Memory::ub) return launcher.template launch<KernelTraits<Arch, Element, true>>();
   }
-  if (causal) return launcher.template launch<KernelTraits<Arch, Element, true, false>>();
-  launcher.template launch<KernelTraits<Arch, Element, false, false>>();
+  launcher.template launch<KernelTraits<Arch, Element, false>>();
 }
 
 }  // namespace fourstroke::ascend::kernel

@@ -21,6 +21,7 @@ class VectorBlock {
         outbox_ring_(layout_.outbox.slots),
         scores_(score_route(tiling, workspace_, core), layout_.inbox, inbox_ring_),
         products_(product_route(tiling, workspace_, core), layout_.inbox, inbox_ring_),
+        mask_(tiling, arguments),
         accumulator_(tiling, workspace_, core, outbox_ring_),
         writer_(tiling, arguments, layout_.outbox, layout_.outbox_lse, outbox_ring_) {}
 
@@ -32,7 +33,7 @@ class VectorBlock {
     for (Chunk chunk = chunk_at(tile, 0); chunk.rows > 0; chunk = chunk_after(tile, chunk)) {
       const bool real = is_real(tile, chunk);
       const auto scores = scores_.open(chunk, width, real);
-      if (real) online_softmax<Traits>(scores, tiling_, tile, chunk);
+      if (real) online_softmax(scores, tiling_, mask_, tile, chunk);
       const auto weights = local_slot<Element, kOutbound>(layout_.outbox, outbox_ring_.claim());
       if (real) {
         AscendC::Cast(weights, scores, AscendC::RoundMode::CAST_RINT, chunk.rows * width);
@@ -96,7 +97,7 @@ class VectorBlock {
   __aicore__ void accumulate(const Tile& tile) {
     accumulator_.begin_tile(tile);
     for (Chunk chunk = chunk_at(tile, 0); is_real(tile, chunk); chunk = chunk_after(tile, chunk)) {
-      const auto products = products_.open(chunk, pad(tiling_.v_head_dim, kFractal));
+      const auto products = products_.open(chunk, tiling_.padded_v_dim);
       accumulator_.add(products, tile, chunk);
       if (tile.last) {
         const SoftmaxState state = state_of(layout_, tile, chunk);
@@ -111,11 +112,13 @@ class VectorBlock {
     accumulator_.end_tile(tile);
   }
 
-  /// The combine kernel knows which splits are empty, and does not read them.
   __aicore__ void write_empty(const Tile& tile) {
-    if (tiling_.kv_splits > 1) return;
     for (Chunk chunk = chunk_at(tile, 0); is_real(tile, chunk); chunk = chunk_after(tile, chunk)) {
-      writer_.write_empty(tile.task, chunk);
+      if (tiling_.kv_splits == 1) {
+        writer_.write_empty_output(tile.task, chunk);
+      } else {
+        writer_.write_empty_partial(tile.task, chunk);
+      }
     }
   }
 
@@ -126,6 +129,7 @@ class VectorBlock {
   InboundRing inbox_ring_;
   OutboundRing outbox_ring_;
   Receiver<Traits> scores_, products_;
+  Mask mask_;
   Accumulator accumulator_;
   ResultWriter<Traits> writer_;
   uint32_t weight_slot_ = 0;

@@ -16,7 +16,7 @@ std::vector<Flags::Wire> Flags::wires(const Signal& signal, int core, bool outgo
   return {with(1, signal.id), with(2, signal.id)};
 }
 
-void Flags::set(const Signal& signal, const Visit& visit, const Clock& clock) {
+void Flags::set(const Signal& signal, const Visit& visit, const Clock& clock, const Stamp& stamp) {
   const size_t capacity = signal.mode == Signal::kEvent ? 1 : 15;
   for (const Wire& wire : wires(signal, visit.lane / kPipes, true)) {
     Counter& counter = counters_[wire];
@@ -31,22 +31,24 @@ void Flags::set(const Signal& signal, const Visit& visit, const Clock& clock) {
       report(HazardKind::flag_overflow, signal, visit,
              concat("it counts to ", capacity, ", and nothing keeps this set from running further ahead of the waits"));
     }
-    counter.pending.push_back({signal, visit, clock});
+    counter.pending.push_back({signal, visit, clock, stamp});
   }
 }
 
-bool Flags::try_wait(const Signal& signal, const Visit& visit, Clock& clock) {
+std::optional<Stamp> Flags::try_wait(const Signal& signal, const Visit& visit, Clock& clock) {
   const std::vector<Wire> needed = wires(signal, visit.lane / kPipes, false);
   for (const Wire& wire : needed) {
-    if (counters_[wire].pending.empty()) return false;
+    if (counters_[wire].pending.empty()) return std::nullopt;
   }
+  Stamp latest;
   for (const Wire& wire : needed) {
     Counter& counter = counters_[wire];
     merge(clock, counter.pending.front().clock);
+    if (counter.pending.front().stamp.time >= latest.time) latest = counter.pending.front().stamp;
     counter.pending.pop_front();
     counter.waits.emplace_back(visit.lane, visit.step);
   }
-  return true;
+  return latest;
 }
 
 void Flags::report_stuck(const Signal& signal, const Visit& visit) {

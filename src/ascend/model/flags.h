@@ -4,7 +4,7 @@
 #include <deque>
 #include <tuple>
 
-#include "ascend/model/shadow.h"
+#include "ascend/model/timeline.h"
 
 namespace fourstroke::ascend::model {
 
@@ -12,9 +12,10 @@ class Flags {
  public:
   explicit Flags(HazardLog& log) : log_(log) {}
 
-  void set(const Signal& signal, const Visit& visit, const Clock& clock);
-  /// Consumes the sets that the wait needs, and adds what they knew to `clock`. False if one has not come.
-  bool try_wait(const Signal& signal, const Visit& visit, Clock& clock);
+  void set(const Signal& signal, const Visit& visit, const Clock& clock, const Stamp& stamp);
+  /// Consumes the sets that the wait needs, and adds what they knew to `clock`. Gives the latest one's stamp, or
+  /// nothing if one has not come.
+  std::optional<Stamp> try_wait(const Signal& signal, const Visit& visit, Clock& clock);
 
   void report_stuck(const Signal& signal, const Visit& visit);
   void report_leftovers();
@@ -34,6 +35,7 @@ class Flags {
     Signal signal;
     Visit visit;
     Clock clock;
+    Stamp stamp;
   };
   struct Counter {
     std::deque<Pending> pending;

@@ -11,7 +11,7 @@ struct Collector {
   template <class Traits>
   void launch() const {
     kernels.attention = [](const TilingData& tiling, const DeviceTensors& at) {
-      kernel::attention<Traits>(at.q, at.k, at.v, at.sequences, at.out, at.lse, at.workspace, tiling);
+      kernel::attention<Traits>(at.q, at.k, at.v, at.sequences, at.pages, at.block_mask, at.out, at.lse, at.workspace, tiling);
     };
     kernels.combine = [](const TilingData& tiling, const DeviceTensors& at) {
       kernel::combine<Traits>(at.sequences, at.out, at.lse, at.workspace, tiling);
@@ -23,9 +23,9 @@ template <class Arch>
 Kernels kernels_of(const KernelPlan& plan) {
   Kernels kernels;
   if (plan.workload.dtype == DType::float16) {
-    kernel::select_variant<Arch, half>(plan.tiling, plan.workload.causal, Collector{kernels});
+    kernel::select_variant<Arch, half>(plan.tiling, Collector{kernels});
   } else {
-    kernel::select_variant<Arch, bfloat16_t>(plan.tiling, plan.workload.causal, Collector{kernels});
+    kernel::select_variant<Arch, bfloat16_t>(plan.tiling, Collector{kernels});
   }
   return kernels;
 }

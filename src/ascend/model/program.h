@@ -33,8 +33,9 @@ struct Extent {
   uint64_t skipped = 0;  ///< Bytes between the operand's address and the first run.
 };
 
-/// A by-product is a write that the kernel cannot leave out, and so need not read.
-enum class Use : uint8_t { read, write, by_product };
+/// A by-product is a write that the kernel cannot leave out, and so need not read. A patch is a masked write, which
+/// replaces unread values on purpose.
+enum class Use : uint8_t { read, write, by_product, patch };
 
 struct Access {
   Storage* storage;
@@ -53,6 +54,12 @@ struct Signal {
 
 enum class Action : uint8_t { work, set, wait, barrier };
 
+struct Cost {
+  float cycles = 0;     ///< For which it holds its pipe.
+  float latency = 0;    ///< From then until its result can be used.
+  float hbm_bytes = 0;  ///< What misses L2.
+};
+
 struct Instruction {
   const char* name;
   Site site;
@@ -60,6 +67,7 @@ struct Instruction {
   Action action = Action::work;
   Signal signal{};
   bool completes_in_order = false;  ///< The next instruction of its pipe sees its result without a barrier.
+  Cost cost{};
   std::vector<Access> accesses{};   ///< Reads first.
   std::function<void()> compute{};
 };

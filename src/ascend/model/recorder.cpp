@@ -1,5 +1,7 @@
 #include "ascend/model/recorder.h"
 
+#include "ascend/model/cost.h"
+
 namespace fourstroke::ascend::model {
 namespace {
 
@@ -30,6 +32,18 @@ Recorder& Recorder::current() {
   return *current_recorder;
 }
 
+void Recorder::add(Instruction&& instruction) {
+  tiles += ends_tile(instruction) ? 1 : 0;
+  program.push_back(std::move(instruction));
+  const std::optional<Sample>& sample = device.sample();
+  if (!sample || program.size() < sample->instructions) return;
+  if (tiles >= Sample::kLeastTiles) throw Enough{};
+  if (program.size() > Sample::kMostInstructions) {
+    fail("the problem is too large to simulate: a core takes over ", Sample::kMostInstructions,
+         " instructions for its first ", Sample::kLeastTiles, " tiles");
+  }
+}
+
 Address local_address(Memory memory, uint64_t offset, uint64_t bytes) {
   const Recorder& recorder = Recorder::current();
   return {&recorder.device.local(memory, recorder.core), offset, offset + bytes};
@@ -40,7 +54,7 @@ Address global_address(const void* pointer, std::optional<uint64_t> bytes) {
   Storage* storage = Recorder::current().device.storage_at(first);
   if (storage == nullptr) return {};
   const auto offset = static_cast<uint64_t>(first - storage->bytes.data());
-  return {storage, offset, bytes ? offset + *bytes : storage->bytes.size()};
+  return {storage, offset, bytes ? offset + *bytes : storage->size};
 }
 
 void read_scalar(const Address& address, void* value, uint64_t bytes, Site site) {
@@ -49,6 +63,7 @@ void read_scalar(const Address& address, void* value, uint64_t bytes, Site site)
   // Programs are recorded before they are played, so their course cannot depend on what a kernel computes.
   call.require(source == nullptr || address.storage->input, HazardKind::unsupported, "is modelled for inputs only");
   if (source != nullptr && call.valid()) std::copy_n(source, bytes, static_cast<uint8_t*>(value));
+  call.issue();
 }
 
 Call::Call(const char* name, Pipe pipe, Site site) : recorder_(Recorder::current()), instruction_{name, site, pipe} {
@@ -81,12 +96,12 @@ uint8_t* Call::declare(Use use, Memory memory, const Address& address, const Ext
   require(extent.count > 0 && extent.bytes > 0, HazardKind::bad_parameter, "has an empty operand");
   const uint64_t begin = address.offset + extent.skipped;
   const uint64_t end = begin + (extent.count - 1) * extent.stride + extent.bytes;
-  const uint64_t limit = std::min<uint64_t>(address.limit, storage->bytes.size());
+  const uint64_t limit = std::min<uint64_t>(address.limit, storage->size);
   require(address.offset <= limit && end <= limit, HazardKind::overflow, "runs to byte ", end, ", but its ",
           limit == address.limit ? "tensor" : "memory", " ends at ", limit);
   if (!valid_) return nullptr;
   instruction_.accesses.push_back({storage, begin, extent, use});
-  return storage->bytes.data() + begin;
+  return begin < storage->bytes.size() ? storage->bytes.data() + begin : nullptr;
 }
 
 void Call::reject(HazardKind kind, const std::string& message) {
@@ -98,10 +113,10 @@ void Call::reject(HazardKind kind, const std::string& message) {
                               name_of(instruction_.site), concat(instruction_.name, " ", message)});
 }
 
-void Call::issue(std::function<void()> compute) {
+void Call::issue() {
   if (!valid_) return;
-  instruction_.compute = std::move(compute);
-  recorder_.program.push_back(std::move(instruction_));
+  instruction_.cost = cost_of(chip(), instruction_, effort_);
+  recorder_.add(std::move(instruction_));
 }
 
 }  // namespace fourstroke::ascend::model

@@ -16,10 +16,15 @@ struct Recorder {
 
   static Recorder& current();
 
+  /// Thrown through the kernel to end a sample.
+  struct Enough {};
+  void add(Instruction&& instruction);
+
   Device& device;
   uint32_t group;
   int core;
   Program& program;
+  size_t tiles = 0;
 };
 
 /// An instruction in the making. One that breaks a rule is reported and never runs.
@@ -48,7 +53,15 @@ class Call {
   void require_direct_paths(const char* feature);
 
   [[nodiscard]] bool valid() const { return valid_; }
-  void issue(std::function<void()> compute = {});
+  /// See cost_of().
+  void takes(double effort) { effort_ = effort; }
+  void issue();
+
+  template <class Compute>
+  void issue(const Compute& compute) {
+    if (!recorder_.device.sample()) instruction_.compute = compute;
+    issue();
+  }
 
  private:
   uint8_t* declare(Use use, Memory memory, const Address& address, const Extent& extent);
@@ -57,6 +70,7 @@ class Call {
   Recorder& recorder_;
   Instruction instruction_;
   Address subject_;
+  double effort_ = 1;
   bool valid_ = true;
 };
 

@@ -17,24 +17,27 @@ std::string describe(const Conflict& conflict, const Access& access, const Visit
 
 class Scheduler {
  public:
-  Scheduler(const GroupProgram& programs, uint32_t launch, uint32_t group, HazardLog& log)
-      : programs_(programs), launch_(launch), group_(group), log_(log), flags_(log) {}
+  Scheduler(const GroupProgram& programs, const Performance& performance, HazardLog& log)
+      : programs_(programs), performance_(performance), log_(log), flags_(log), timeline_(programs, performance.hbm_bytes_per_cycle) {}
 
-  bool run() {
+  std::optional<Timing> run() {
     for (bool moved = true; moved;) {
       moved = false;
       for (int core = 0; core < kCores; ++core) moved |= dispatch(core);
       for (int lane = 0; lane < kLanesInGroup; ++lane) moved |= advance(lane);
     }
-    if (report_deadlock()) return false;
+    Timing timing = timeline_.finish();
+    if (performance_.whole_tiles && timing.tile_ends.size() >= *performance_.whole_tiles) return timing;
+    if (report_deadlock()) return std::nullopt;
     flags_.report_leftovers();
-    return true;
+    return timing;
   }
 
  private:
   struct Queued {
     const Instruction* instruction;
     size_t fence;  ///< The last time that its core stalled before queueing it.
+    double issued;
   };
   struct Lane {
     std::deque<Queued> queue;
@@ -52,7 +55,7 @@ class Scheduler {
   }
 
   [[nodiscard]] Visit next_visit(int lane, const Instruction& instruction) const {
-    return {instruction.name, instruction.site, launch_, group_, lanes_.at(lane).started + 1, lane};
+    return {instruction.name, instruction.site, performance_.launch, performance_.group, lanes_.at(lane).started + 1, lane};
   }
 
   /// The scalar unit queues instructions in program order, until one stalls the whole core.
@@ -65,7 +68,7 @@ class Scheduler {
     for (; next < program.size(); ++next) {
       const Instruction& instruction = program[next];
       if (instruction.pipe != Pipe::scalar && instruction.pipe != Pipe::all) {
-        lanes_.at(lane_of(core, instruction.pipe)).queue.push_back({&instruction, fences.size() - 1});
+        lanes_.at(lane_of(core, instruction.pipe)).queue.push_back({&instruction, fences.size() - 1, timeline_.issue(core)});
         continue;
       }
       if (!(instruction.pipe == Pipe::all ? try_drain(core) : try_execute(scalar, instruction))) break;
@@ -80,6 +83,7 @@ class Scheduler {
       if (!lanes_.at(lane).queue.empty()) return false;
       merge(known, when_finished(lane));
     }
+    timeline_.drain(core);
     return true;
   }
 
@@ -88,6 +92,7 @@ class Scheduler {
     const size_t before = lane.queue.size();
     for (; !lane.queue.empty(); lane.queue.pop_front()) {
       merge(lane.known, fences_.at(index / kPipes)[lane.queue.front().fence]);
+      timeline_.start(index, lane.queue.front().issued);
       if (!try_execute(index, *lane.queue.front().instruction)) break;
     }
     return lane.queue.size() != before;
@@ -96,10 +101,18 @@ class Scheduler {
   bool try_execute(int index, const Instruction& instruction) {
     Lane& lane = lanes_.at(index);
     const Visit visit = next_visit(index, instruction);
-    if (instruction.action == Action::wait && !flags_.try_wait(instruction.signal, visit, lane.known)) return false;
+    const Signal& signal = instruction.signal;
+    if (instruction.action == Action::wait) {
+      const std::optional<Stamp> stamp = flags_.try_wait(signal, visit, lane.known);
+      if (!stamp) return false;
+      timeline_.wait(index, signal, *stamp);
+    }
     ++lane.started;
-    if (instruction.action == Action::set) flags_.set(instruction.signal, visit, when_finished(index));
-    for (const Access& access : instruction.accesses) check(access, visit, lane.known);
+    if (instruction.action == Action::set) flags_.set(signal, visit, when_finished(index), timeline_.set(index, signal));
+    if (instruction.action == Action::work) timeline_.work(index, instruction);
+    if (executed_++ < performance_.checked_instructions) {
+      for (const Access& access : instruction.accesses) check(access, visit, lane.known);
+    }
     if (instruction.compute) instruction.compute();
     if (instruction.action == Action::barrier || instruction.completes_in_order) lane.known = when_finished(index);
     return true;
@@ -135,9 +148,11 @@ class Scheduler {
   }
 
   const GroupProgram& programs_;
-  uint32_t launch_, group_;
+  const Performance& performance_;
   HazardLog& log_;
   Flags flags_;
+  Timeline timeline_;
+  uint64_t executed_ = 0;
   std::array<Lane, kLanesInGroup> lanes_;
   std::array<size_t, kCores> dispatched_{};
   std::array<std::vector<Clock>, kCores> fences_{{{Clock{}}, {Clock{}}, {Clock{}}}};
@@ -145,8 +160,8 @@ class Scheduler {
 
 }  // namespace
 
-bool play(const GroupProgram& programs, uint32_t launch, uint32_t group, HazardLog& log) {
-  return Scheduler(programs, launch, group, log).run();
+std::optional<Timing> play(const GroupProgram& programs, const Performance& performance, HazardLog& log) {
+  return Scheduler(programs, performance, log).run();
 }
 
 }  // namespace fourstroke::ascend::model

@@ -27,7 +27,7 @@ class Shadow::Inspection {
     found({HazardKind::race, offset, earlier, wrote});
   }
 
-  /// Masking replaces parts of a result on purpose. One access that replaces all of it has reused the slot too soon.
+  /// One access that replaces all of a result has reused the slot too soon.
   void replaces_unread(const Write& write, uint64_t offset, uint64_t bytes) {
     if ((replaced_[write.serial] += bytes) == write.bytes_to_read)
       found({HazardKind::overwritten, offset, write.visit});
@@ -44,7 +44,7 @@ std::optional<Conflict> Shadow::touch(const Access& access, const Visit& visit, 
   Extent extent = access.extent;
   if (extent.stride == extent.bytes) extent = {extent.bytes * extent.count};
   Inspection inspection(visit, clock);
-  const Write written{visit, ++writes_, access.use == Use::write ? extent.bytes * extent.count : 0};
+  const Write written{visit, ++writes_, access.use == Use::write ? extent.bytes * extent.count : 0, access.use == Use::patch};
   for (uint64_t run = 0; run < extent.count; ++run) {
     const uint64_t begin = access.offset + run * extent.stride;
     if (access.use == Use::read) {
@@ -89,7 +89,7 @@ void Shadow::write(uint64_t begin, uint64_t end, const Write& write, Inspection&
   const auto last = split_at(end);
   for (auto entry = split_at(begin); entry != last; entry = spans_.erase(entry)) {
     const auto& [offset, span] = *entry;
-    if (span.readers.empty()) inspection.replaces_unread(span.write, offset, span.end - offset);
+    if (span.readers.empty() && !write.patches) inspection.replaces_unread(span.write, offset, span.end - offset);
     for (const Visit& reader : span.readers) inspection.must_follow(reader, false, offset);
     inspection.must_follow(span.write.visit, true, offset);
   }

@@ -50,6 +50,7 @@ class Shadow {
     Visit visit;
     uint64_t serial;
     uint64_t bytes_to_read;  ///< All that it wrote; 0 for a by-product.
+    bool patches;
   };
   /// Bytes with one history. Those never written have no span.
   struct Span {

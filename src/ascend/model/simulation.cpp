@@ -1,5 +1,7 @@
 #include "ascend/model/simulation.h"
 
+#include <numeric>
+
 namespace fourstroke::ascend::model {
 namespace {
 
@@ -11,9 +13,19 @@ std::vector<Label> labels_of(const BufferLayout& layout, std::span<const NamedBu
   return labels;
 }
 
+double cycles_of(const LaunchTiming& launch, uint64_t tiles) {
+  if (!launch.whole_tiles) return launch.timing.cycles;
+  // The first tiles fill the pipeline, and do not show its pace.
+  const size_t last = *launch.whole_tiles - 1;
+  const size_t first = last / 4;
+  const std::vector<double>& ends = launch.timing.tile_ends;
+  return ends[last] + (ends[last] - ends[first]) / static_cast<double>(last - first) * static_cast<double>(tiles - 1 - last);
+}
+
 class ModelRuntime final : public Runtime {
  public:
-  ModelRuntime(Device& device, const Kernels& kernels) : device_(device), kernels_(kernels) {}
+  ModelRuntime(Device& device, const Kernels& kernels, std::vector<uint64_t> tiles)
+      : device_(device), kernels_(kernels), tiles_(std::move(tiles)) {}
 
   uint8_t* upload(const char* name, std::vector<uint8_t> bytes) override {
     return device_.upload(name, std::move(bytes));
@@ -25,10 +37,24 @@ class ModelRuntime final : public Runtime {
     const TilingData& tiling = plan.tiling;
     const std::vector<Label> labels = labels_of(tiling.layout, attention_buffers());
     device_.storage_at(tensors.workspace)->labels = labels;
-    device_.launch({tiling.cores, true, labels}, [&] { kernels_.attention(tiling, tensors); });
+    device_.storage_at(tensors.workspace)->l2_miss_rate = 1 - plan.roofline.l2_hit_rate;
+    for (const uint8_t* tensor : {tensors.k, tensors.v}) device_.storage_at(tensor)->l2_miss_rate = plan.roofline.kv_miss_rate;
+    const double busiest = std::max(1.0, static_cast<double>(*std::max_element(tiles_.begin(), tiles_.end())));
+    const double sharers = std::max(1.0, std::accumulate(tiles_.begin(), tiles_.end(), 0.0) / busiest);
+    timed_.attention = device_.launch({tiling.cores, true, labels, sharers}, [&] { kernels_.attention(tiling, tensors); });
+    timed_.tiles = tiles_[timed_.attention.group];
+    timed_.estimated_us = kLaunchUs + cycles_of(timed_.attention, timed_.tiles) / plan.chip.cycles_per_us();
     if (tiling.kv_splits == 1) return;
-    device_.launch({tiling.cores, false, labels_of(tiling.layout, combine_buffers())},
+    timed_.combine = device_.launch({tiling.cores, false, labels_of(tiling.layout, combine_buffers())},
                    [&] { kernels_.combine(tiling, tensors); });
+    timed_.estimated_us += timed_.combine.timing.cycles / plan.chip.cycles_per_us();
+  }
+
+  Simulation finish(Results results) {
+    timed_.results = std::move(results);
+    timed_.hazards = device_.hazards();
+    timed_.statistics = device_.statistics();
+    return std::move(timed_);
   }
 
   std::vector<uint8_t> download(const uint8_t* allocation, uint64_t /*bytes*/) override {
@@ -38,6 +64,8 @@ class ModelRuntime final : public Runtime {
  private:
   Device& device_;
   const Kernels& kernels_;
+  std::vector<uint64_t> tiles_;
+  Simulation timed_;
 };
 
 }  // namespace
@@ -46,9 +74,35 @@ Simulation simulate(const KernelPlan& plan, const Problem& problem, const Operan
                     const Interceptor& interceptor) {
   Device device(plan.chip);
   device.intercept(interceptor);
-  ModelRuntime runtime(device, kernels);
-  Results results = execute(runtime, plan, problem, operands);
-  return {std::move(results), device.hazards(), device.statistics()};
+  ModelRuntime runtime(device, kernels, count_tiles(plan.tiling, HostTables(problem, plan.tiling)));
+  return runtime.finish(execute(runtime, plan, problem, operands));
+}
+
+Simulation sample(const KernelPlan& plan, const Problem& problem, uint64_t instructions, uint64_t checked_instructions) {
+  const TilingData& tiling = plan.tiling;
+  if (tiling.tasks == 0) return {};
+  constexpr uint64_t kMostTasks = 1 << 26, kMostWorkspace = 1 << 29;
+  if (tiling.tasks > kMostTasks || plan.workspace_bytes() > kMostWorkspace) {
+    fail("the plan is too large to simulate: it has ", tiling.tasks, " tasks and a workspace of ", plan.workspace_bytes(),
+         " bytes, and the limits are ", kMostTasks, " and ", kMostWorkspace);
+  }
+  HostTables tables(problem, tiling);
+  const std::vector<uint64_t> tiles = count_tiles(tiling, tables);
+  const auto busiest = static_cast<uint32_t>(std::max_element(tiles.begin(), tiles.end()) - tiles.begin());
+  Device device(plan.chip, Sample{busiest, instructions, checked_instructions});
+  const Kernels kernels = kernels_for(plan);
+  ModelRuntime runtime(device, kernels, tiles);
+  const Workload& workload = plan.workload;
+  runtime.launch(plan, {.q = device.reserve("q", workload.rows() * tiling.head_dim * kElementBytes, true),
+                        .k = device.reserve("k", workload.stored_rows() * tiling.head_dim * kElementBytes, true),
+                        .v = device.reserve("v", workload.stored_rows() * tiling.v_head_dim * kElementBytes, true),
+                        .sequences = device.upload("sequences", bytes_of(tables.sequences)),
+                        .pages = device.upload("pages", bytes_of(page_table(problem))),
+                        .block_mask = device.upload("block_mask", std::move(tables.block_mask)),
+                        .out = device.reserve("out", workload.rows() * tiling.v_head_dim * kElementBytes, false),
+                        .lse = device.reserve("lse", workload.rows() * sizeof(float), false),
+                        .workspace = device.allocate("workspace", plan.workspace_bytes())});
+  return runtime.finish({});
 }
 
 }  // namespace fourstroke::ascend::model

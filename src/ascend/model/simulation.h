@@ -18,9 +18,16 @@ struct Simulation {
   Results results;  ///< Meaningless if there is a hazard.
   std::vector<Hazard> hazards;
   Statistics statistics;
+  LaunchTiming attention, combine;
+  uint64_t tiles = 0;  ///< Of the group whose timing that is, played or not.
+  double estimated_us = 0;
 };
 
 Simulation simulate(const KernelPlan& plan, const Problem& problem, const Operands& operands, const Kernels& kernels,
                     const Interceptor& interceptor = {});
+
+/// Without values: plays the group with the most tiles. If that takes more than `instructions` a core, the rest of its
+/// tiles are taken to go at the same pace.
+Simulation sample(const KernelPlan& plan, const Problem& problem, uint64_t instructions, uint64_t checked_instructions);
 
 }  // namespace fourstroke::ascend::model

@@ -75,7 +75,7 @@ class Checklist {
     return {
         {"O13", "three tiers of specialization", one_variant,
          concat("target: ", plan_.chip.name, ", ", name_of(plan_.workload.dtype),
-                "; constexpr: ", plan_.workload.causal ? "causal" : "not causal", ", S, P and PV ",
+                "; constexpr: S, P and PV ",
                 direct ? "on chip" : "through GM", "; the rest at run time")},
         {"O14", "dummy blocks", layout_.results.slots > 0 && layout_.outbox.slots > 0,
          "both kinds of core have buffers, so the kernel is mixed and each runs the other's dummy",
@@ -88,7 +88,7 @@ class Checklist {
   [[nodiscard]] std::vector<Check> base() const {
     const Strides& out = tiling_.out;
     const uint64_t heads = uint64_t{tiling_.kv_heads} * tiling_.group;
-    const uint64_t token_stride = (plan_.workload.layout == Layout::bshd ? heads : 1) * tiling_.v_head_dim;
+    const uint64_t token_stride = (plan_.workload.layout == Layout::bhsd ? 1 : heads) * tiling_.v_head_dim;
     const uint64_t tiles = ceil_div(ceil_div(plan_.workload.longest_keys, tiling_.block_kv), tiling_.kv_splits);
     const uint64_t p_bytes = uint64_t{pad(rows_, kFractal)} * tiling_.block_kv * kElementBytes;
     return {
@@ -129,7 +129,7 @@ class Checklist {
   [[nodiscard]] Check merged_heads(const char* id, const char* title) const {
     const auto about_heads = [](const Limit& limit) { return limit.decision.field == &Design::heads_per_task; };
     const Limit& limit = *std::find_if(limits_.begin(), limits_.end(), about_heads);
-    return {id, title, limit.bound == Bound::optimum || limit.bound == Bound::hardware,
+    return {id, title, limit.bound != Bound::caller && limit.bound != Bound::nothing,
             concat(tiling_.heads_per_task, " of ", tiling_.group, " heads a task (", limit.reason, ")")};
   }
 
@@ -156,7 +156,7 @@ class Checklist {
   [[nodiscard]] Check workspace_rows() const {
     const bool aligned = tiling_.score_stride % kFractal == 0 && tiling_.score_stride >= tiling_.block_kv &&
                          tiling_.product_stride % kBlockFloats == 0 &&
-                         tiling_.product_stride >= pad(tiling_.v_head_dim, kFractal);
+                         tiling_.product_stride >= tiling_.padded_v_dim;
     return {"9", "workspace slots rotate, with aligned rows", aligned,
             concat("no segment grows with the keys; rows lie ", tiling_.score_stride, " (S, P) and ",
                    tiling_.product_stride, " (PV) elements apart")};
@@ -199,7 +199,7 @@ std::vector<Check> run_checklist(const KernelPlan& plan, const std::vector<Limit
   const Checklist checklist(plan, limits);
   std::vector<Check> checks;
   for (const auto& part :
-       {checklist.invariants(), checklist.pipeline(), checklist.specialization(), checklist.base()}) {
+       {checklist.invariants(), checklist.pipeline(), checklist.specialization(), checklist.base(), variant_checks(plan)}) {
     checks.insert(checks.end(), part.begin(), part.end());
   }
   return checks;

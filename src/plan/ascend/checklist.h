@@ -16,6 +16,9 @@ struct Check {
 
 std::vector<Check> run_checklist(const KernelPlan& plan, const std::vector<Limit>& limits);
 
+/// M1 to M6 for a latent V, and S1 to S5 for a window or a block mask.
+std::vector<Check> variant_checks(const KernelPlan& plan);
+
 /// Such as "C1(j), V1(j), C2(j-2), V2(j-2)".
 std::string stroke_order(const Schedule& schedule);
 

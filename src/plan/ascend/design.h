@@ -1,36 +1,12 @@
-// The planner's input, a summary of the problem, and its output, the decisions.
+// The planner's decisions.
 #pragma once
 
 #include <array>
 #include <string>
 
-#include "core/problem.h"
-#include "plan/ascend/chip.h"
-#include "plan/ascend/tasks.h"
+#include "plan/ascend/workload.h"
 
 namespace fourstroke::ascend {
-
-inline constexpr uint32_t kMaxHeadWidth = 256;
-inline constexpr uint32_t kElementBytes = 2;
-
-/// Why the kernel does not take the problem; empty if it does.
-std::string refusal(const Problem& problem);
-
-struct Workload {
-  explicit Workload(const Problem& problem);
-
-  uint32_t batch, kv_heads, group, q_len, kv_capacity, head_dim, v_head_dim;
-  DType dtype;
-  Layout layout;
-  float scale;
-  bool causal;
-  double mean_keys = 0;       ///< That a query sees.
-  uint32_t longest_keys = 0;  ///< That any query sees.
-  double stored_keys = 0;     ///< That some query sees, summed over the batch.
-
-  [[nodiscard]] uint32_t padded_dim() const { return pad(head_dim, kFractal); }
-  [[nodiscard]] uint32_t padded_v_dim() const { return pad(v_head_dim, kFractal); }
-};
 
 /// The values of the decisions that go by words.
 inline constexpr uint32_t kOnChip = 1, kInUb = 1, kInGm = 2;
@@ -46,6 +22,7 @@ struct Design {
   uint32_t score_slots = 0, p_slots = 0, pv_slots = 0, state_slots = 0, rescale_slots = 0;
   uint32_t kv_splits = 0, cores_used = 0, balance = 0;
 
+  bool operator==(const Design&) const = default;
   [[nodiscard]] uint32_t m_eff() const { return block_q * heads_per_task; }
   [[nodiscard]] uint32_t padded_rows() const { return pad(m_eff(), kFractal); }
   [[nodiscard]] uint32_t half_rows() const { return padded_rows() / kVectorCores; }
@@ -66,7 +43,9 @@ struct Decision {
   }
 };
 
-/// The upper limits are the instructions': 8-bit repeat counts and strides, and six events to a pair of pipes.
+inline constexpr uint32_t kEventIds = 6;  ///< To each pair of pipes.
+
+/// The upper limits are the instructions': 8-bit repeat counts and strides, and the event ids.
 inline constexpr std::array kDecisions{
     Decision{"block_q", &Design::block_q, 1, 4080, 1},
     Decision{"block_kv", &Design::block_kv, kLanes, 1984, kLanes},
@@ -76,10 +55,10 @@ inline constexpr std::array kDecisions{
     Decision{"chunk_rows", &Design::chunk_rows, 8, 248, 8},
     Decision{"o_acc", &Design::o_acc, 1, 2, 1, {"ub", "gm"}},
     Decision{"handoff", &Design::handoff, 1, 2, 1, {"chip", "gm"}},
-    Decision{"stages", &Design::stages, 2, 3, 1},
+    Decision{"stages", &Design::stages, 1, 3, 1},
     Decision{"preload", &Design::preload, 1, 3, 1},
     Decision{"query_slots", &Design::query_slots, 1, 2, 1},
-    Decision{"kv_slots", &Design::kv_slots, 1, 4, 1},
+    Decision{"kv_slots", &Design::kv_slots, 1, 5, 1},
     Decision{"l0_slots", &Design::l0_slots, 1, 2, 1},
     Decision{"l0c_slots", &Design::l0c_slots, 1, 4, 1},
     Decision{"score_slots", &Design::score_slots, 1, 8, 1},

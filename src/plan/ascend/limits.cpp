@@ -5,12 +5,26 @@
 namespace fourstroke::ascend {
 namespace {
 
-/// The next value on the way to the optimum; the present one if it is there.
-struct Step {
-  uint32_t Design::*field;
-  uint32_t better;
-  const char* optimum;
-};
+Limit limit_of(const KernelPlan& plan, const Decision& decision, const Step& step) {
+  const Chip& chip = plan.chip;
+  if (step.better == plan.design.*step.field) return {decision, Bound::optimum, concat("optimum: ", step.optimum)};
+  const std::optional<Design> stepped = step.applied_to(chip, plan.workload, plan.design, plan.pinned.cores_used != 0 ? plan.pinned.cores_used : chip.cores);
+  if (!stepped) return {decision, Bound::hardware, step.obstacle(chip, plan.workload, plan.design)};
+  const Design& better = *stepped;
+  const Footprint footprint = lay_out(chip, plan.workload, better);
+  const std::string at = concat("at ", decision.text(step.better), ", ");
+  if (const auto memory = footprint.overflow(chip)) {
+    return {decision, Bound::hardware, at + describe_overflow(chip, footprint, *memory)};
+  }
+  if (plan.pinned.*step.field != 0)
+    return {decision, Bound::caller, concat("set by the caller; ", decision.text(step.better), " would fit")};
+  const double us = estimate(chip, plan.workload, better, footprint.used(Memory::gm)).estimated_us();
+  const bool gains = us < (1 - kResolution) * plan.roofline.estimated_us();
+  return {decision, gains ? Bound::nothing : Bound::estimate,
+          concat(at, "the estimate is ", std::setprecision(4), us, " us against ", plan.roofline.estimated_us())};
+}
+
+}  // namespace
 
 std::vector<Step> steps_of(const Workload& workload, const Design& design) {
   const auto towards = [](uint32_t value, uint32_t next, uint32_t best) {
@@ -32,7 +46,7 @@ std::vector<Step> steps_of(const Workload& workload, const Design& design) {
       {&Design::handoff, kOnChip, "no traffic for S, P and PV"},
       {&Design::preload, 3, "the deepest overlap"},
       {&Design::query_slots, 2, "the next task's Q loads early"},
-      {&Design::kv_slots, std::min(design.kv_slots + 1, 4U), "K and V each double-buffered"},
+      {&Design::kv_slots, towards(design.kv_slots, design.kv_slots + 1, workload.latent ? 5 : 4), "loads run a tile ahead"},
       {&Design::l0_slots, 2, "loads overlap products"},
       {&Design::l0c_slots, std::min(design.l0c_slots + 1, 4U), "both products double-buffered"},
       {&Design::score_slots, std::max(design.score_slots, 2U), "double-buffered"},
@@ -40,31 +54,28 @@ std::vector<Step> steps_of(const Workload& workload, const Design& design) {
   };
 }
 
-Limit limit_of(const KernelPlan& plan, const Decision& decision, const Step& step) {
-  const Chip& chip = plan.chip;
-  if (step.better == plan.design.*step.field) return {decision, Bound::optimum, concat("optimum: ", step.optimum)};
-  if (step.field == &Design::handoff && !chip.has_direct_paths()) {
-    return {decision, Bound::hardware, concat("the ", chip.name, " has no path from L0C to UB")};
+const char* Step::obstacle(const Chip& chip, const Workload& workload, const Design& design) const {
+  if (field == &Design::handoff && !chip.has_direct_paths()) return "this chip has no path from L0C to UB";
+  if ((field == &Design::query_slots || field == &Design::kv_slots) && design.query_slots + design.kv_slots == kEventIds) {
+    return "Q, K and V use all event ids between MTE2 and MTE1";
   }
-  Design better = plan.design;
-  better.*step.field = step.better;
-  better.cores_used = std::min<uint64_t>(better.cores_used, better.row_blocks(plan.workload) * better.kv_splits);
-  const Footprint footprint = lay_out(chip, plan.workload, better);
-  const std::string at = concat("at ", decision.text(step.better), ", ");
-  if (const auto memory = footprint.overflow(chip)) {
-    return {decision, Bound::hardware, at + describe_overflow(chip, footprint, *memory)};
+  if (field == &Design::preload && workload.latent && better >= design.kv_slots) {
+    return "L1 has no slot for one more latent tile between C1 and C2";
   }
-  if (plan.pinned.*step.field != 0)
-    return {decision, Bound::caller, concat("set by the caller; ", decision.text(step.better), " would fit")};
-  const double us = estimate(chip, plan.workload, better, footprint.used(Memory::gm)).estimated_us();
-  // The planner tries a grid of tiles, so a neighbour may gain a little. The estimate is not that fine.
-  constexpr double kResolution = 0.05;
-  const bool gains = us < (1 - kResolution) * plan.roofline.estimated_us();
-  return {decision, gains ? Bound::nothing : Bound::estimate,
-          concat(at, "the estimate is ", std::setprecision(4), us, " us against ", plan.roofline.estimated_us())};
+  if (field == &Design::chunk_rows && better > 248) return "an instruction repeats at most 255 times";
+  return nullptr;
 }
 
-}  // namespace
+std::optional<Design> Step::applied_to(const Chip& chip, const Workload& workload, Design design, uint32_t cores) const {
+  if (design.*field == better || obstacle(chip, workload, design) != nullptr) return std::nullopt;
+  const uint32_t in_flight = design.schedule().tiles_in_flight;
+  design.*field = better;
+  for (uint32_t* slots : {&design.p_slots, &design.state_slots, &design.rescale_slots}) {
+    *slots += design.schedule().tiles_in_flight - in_flight;
+  }
+  design.cores_used = std::min<uint64_t>(cores, design.row_blocks(workload) * design.kv_splits);
+  return design;
+}
 
 std::vector<Limit> find_limits(const KernelPlan& plan) {
   std::vector<Limit> limits;

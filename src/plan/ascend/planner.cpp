@@ -1,6 +1,8 @@
 #include "plan/ascend/planner.h"
 
-#include <tuple>
+#include <cmath>
+
+#include "plan/ascend/limits.h"
 
 namespace fourstroke::ascend {
 namespace {
@@ -18,22 +20,14 @@ uint32_t room_for(uint64_t bytes, uint64_t bytes_each) {
 void choose_pipeline(const Chip& chip, const Workload& workload, Design& design) {
   choose(design.handoff, chip.has_direct_paths() ? kOnChip : kInGm);
   choose(design.stages, 2);
-  choose(design.preload, 3);
-  for (uint32_t* slots : {&design.query_slots, &design.l0_slots, &design.score_slots, &design.pv_slots})
-    choose(*slots, 2);
-  for (uint32_t* slots : {&design.p_slots, &design.state_slots, &design.rescale_slots}) {
-    choose(*slots, design.schedule().tiles_in_flight);
-  }
-  choose(design.balance, workload.causal ? kZigzag : kRoundRobin);
+  choose(design.l0_slots, 2);
+  choose(design.balance, workload.edges() > 0 ? kZigzag : kRoundRobin);
 }
 
-void choose_cores(const Chip& chip, const Workload& workload, Design& design) {
-  const uint64_t cores = design.cores_used != 0 ? design.cores_used : chip.cores;
-  const uint64_t blocks = design.row_blocks(workload);
-  const uint64_t splits =
-      std::min<uint64_t>(cores / std::max<uint64_t>(blocks, 1), workload.longest_keys / kKeysPerSplit);
-  choose(design.kv_splits, workload.longest_keys >= kSplitFromKeys && splits > 1 ? splits : 1);
-  design.cores_used = std::min(cores, blocks * design.kv_splits);
+/// The splits that give every core a task.
+uint32_t splits_to_fill(uint64_t cores, const Workload& workload, const Design& design) {
+  const uint64_t splits = std::min<uint64_t>(cores / std::max<uint64_t>(design.row_blocks(workload), 1), workload.longest_keys / kKeysPerSplit);
+  return workload.longest_keys >= kSplitFromKeys && splits > 1 ? splits : 1;
 }
 
 /// K_BASE covers the whole width if it can, since each further pass through L0 costs a round of events.
@@ -51,18 +45,33 @@ void choose_cube_pieces(const Chip& chip, const Workload& workload, Design& desi
   choose(design.l0c_slots, std::clamp<uint64_t>(l0c / (rows * design.n_base * 4), 1, 4));
 }
 
-/// Starts from V1 in one piece and the deepest L1 rotation, and gives way until it fits or nothing is left to give.
+/// Takes the first of the decisions that is free and above its floor down by one. False if there is none.
+bool give_way(const Design& pinned, Design& design, std::initializer_list<std::pair<uint32_t Design::*, uint32_t>> floors) {
+  for (const auto& [field, floor] : floors) {
+    if (pinned.*field != 0 || design.*field <= floor) continue;
+    --(design.*field);
+    return true;
+  }
+  return false;
+}
+
+/// Starts from V1 in one piece and the deepest rotations, and gives way until it fits or nothing is left to give.
 Footprint fit(const Chip& chip, const Workload& workload, const Design& pinned, Design& design) {
   design.chunk_rows = std::min(pinned.chunk_rows != 0 ? pinned.chunk_rows : 248, design.half_rows());
-  choose(design.kv_slots, 4);
+  // A latent tile stays in L1 from C1 to C2, so its rotation is the deeper one, and bounds the pipeline.
+  choose(design.query_slots, pinned.kv_slots > 4 || (workload.latent && pinned.kv_slots == 0) ? 1 : 2);
+  choose(design.kv_slots, std::min(kEventIds - design.query_slots, workload.latent ? 5U : 4U));
   for (;;) {
+    design.preload = pinned.preload != 0 ? pinned.preload : workload.latent ? std::clamp(design.kv_slots - 1, 1U, 3U) : 3;
+    for (const auto field : {&Design::p_slots, &Design::state_slots, &Design::rescale_slots}) {
+      design.*field = pinned.*field != 0 ? pinned.*field : design.schedule().tiles_in_flight;
+    }
     const Footprint footprint = lay_out(chip, workload, design);
     const auto overflow = footprint.overflow(chip);
+    const uint32_t least_slots = workload.latent ? std::max(pinned.preload + 1, 2U) : 2;
     if (overflow == Memory::ub && pinned.chunk_rows == 0 && design.chunk_rows > 8) {
       design.chunk_rows = pad(design.chunk_rows / 2, 8);
-    } else if (overflow == Memory::l1 && pinned.kv_slots == 0 && design.kv_slots > 2) {
-      --design.kv_slots;
-    } else {
+    } else if (overflow != Memory::l1 || !give_way(pinned, design, {{&Design::kv_slots, 3}, {&Design::query_slots, 1}, {&Design::kv_slots, least_slots}})) {
       return footprint;
     }
   }
@@ -73,18 +82,18 @@ struct Candidate {
   Footprint footprint;
   Roofline roofline;
 
-  /// As many heads as are legal come first: K and V are read once for all of them. Then the estimate; among designs
-  /// that memory holds back equally, the one that leaves the cores most slack.
-  [[nodiscard]] auto rank() const {
-    return std::tuple(-int64_t{design.heads_per_task}, roofline.estimated_us(),
-                      std::max(roofline.cube_us, roofline.cross_core_us));
+  /// As many heads as are legal come first, unless that costs time: K and V are read once for all of them. Among
+  /// designs that memory holds back equally, the one that leaves the cores most slack.
+  [[nodiscard]] double rank() const {
+    const double slack = std::max({roofline.cube_us, roofline.cross_core_us, roofline.waits_us});
+    return (roofline.estimated_us() + slack / 32) * (1 - std::log2(design.heads_per_task) / 64);
   }
 };
 
 class Search {
  public:
   Search(const Chip& chip, const Workload& workload, const Design& pinned)
-      : chip_(chip), workload_(workload), pinned_(pinned) {}
+      : chip_(chip), workload_(workload), pinned_(pinned), cores_(pinned.cores_used != 0 ? pinned.cores_used : chip.cores) {}
 
   Candidate run() {
     Design design = pinned_;
@@ -93,39 +102,84 @@ class Search {
     Design previous;
     for (uint32_t rows = most_rows; rows > 0; rows -= kFractal) {
       Design shaped = design;
-      choose(shaped.heads_per_task, std::clamp(rows / std::max(shaped.block_q, 1U), 1U, workload_.group));
+      const uint32_t most_heads = std::clamp(rows / std::max(shaped.block_q, 1U), 1U, workload_.group);
+      // As few passes over K and V as these rows allow, and those of even size.
+      choose(shaped.heads_per_task, ceil_div(workload_.group, ceil_div(workload_.group, most_heads)));
       choose(shaped.block_q, std::max(1U, std::min(rows / shaped.heads_per_task, workload_.q_len)));
       if (shaped.m_eff() != previous.m_eff()) try_key_blocks(shaped);
       previous = shaped;
     }
     if (!best_) refuse();
+    refine(*best_);
     return *best_;
   }
 
  private:
   void try_key_blocks(Design design) {
-    choose_cores(chip_, workload_, design);
+    choose(design.kv_splits, splits_to_fill(cores_, workload_, design));
     const uint32_t longest = pad(std::max(workload_.longest_keys, 1U), kLanes);
-    for (const uint32_t keys : {1024U, 512U, 256U, 128U, 64U}) {
+    for (const uint32_t keys : {1024U, 512U, 384U, 256U, 192U, 128U, 64U}) {
       if (keys > kLanes && (pinned_.block_kv != 0 || keys >= 2 * longest)) continue;
-      for (const uint32_t o_acc : {kInUb, kInGm}) {
-        Design candidate = design;
-        choose(candidate.block_kv, keys);
-        choose(candidate.o_acc, o_acc);
-        if (consider(candidate)) break;  // Streaming only adds traffic.
+      Design tiled = design;
+      choose(tiled.block_kv, keys);
+      try_placements(tiled);
+    }
+  }
+
+  /// From the roomiest use of UB to the leanest. One that needs no chunks leaves nothing to gain.
+  void try_placements(const Design& design) {
+    struct Placement {
+      uint32_t score_slots, pv_slots, o_acc;
+    };
+    constexpr Placement kOnChipOptions[] = {{2, 2, kInUb}, {2, 1, kInUb}, {2, 1, kInGm}, {1, 1, kInGm}};
+    constexpr Placement kInGmOptions[] = {{4, 4, kInUb}, {4, 4, kInGm}};
+    for (const auto& [score_slots, pv_slots, o_acc] : design.handoff == kOnChip ? std::span<const Placement>(kOnChipOptions) : kInGmOptions) {
+      Design placed = design;
+      choose(placed.score_slots, score_slots);
+      choose(placed.pv_slots, pv_slots);
+      choose(placed.o_acc, o_acc);
+      choose_cube_pieces(chip_, workload_, placed);
+      if (consider(placed) && (placed.chunk_rows == placed.half_rows() || pv_slots != 2)) return;
+    }
+  }
+
+  /// Splits can also fill a last round of tasks. Then each decision goes up by a step while that gains.
+  void refine(const Candidate& best) {
+    if (pinned_.kv_splits == 0 && workload_.longest_keys >= kSplitFromKeys) {
+      const Design start = best.design;
+      for (uint32_t splits = 1; splits <= std::min(2 * cores_, workload_.longest_keys / kKeysPerSplit); splits += 1 + splits / 8) {
+        Design design = start;
+        design.kv_splits = splits;
+        consider(design, kSplitGain);
+      }
+    }
+    for (bool gained = true; gained;) {
+      gained = false;
+      for (const Step& step : steps_of(workload_, best.design)) {
+        if (pinned_.*step.field != 0) continue;
+        const std::optional<Design> design = step.applied_to(chip_, workload_, best.design, cores_);
+        if (!design) continue;
+        const Footprint footprint = lay_out(chip_, workload_, *design);
+        if (footprint.overflow(chip_)) continue;
+        const Roofline roofline = estimate(chip_, workload_, *design, footprint.used(Memory::gm));
+        if (roofline.estimated_us() >= (1 - kResolution) * best.roofline.estimated_us()) continue;
+        best_ = {*design, footprint, roofline};
+        gained = true;
+        break;
       }
     }
   }
 
-  bool consider(Design design) {
-    choose_cube_pieces(chip_, workload_, design);
+  /// Whether it fits. It replaces the best so far if it gains more than `margin`.
+  bool consider(Design& design, double margin = 0) {
+    design.cores_used = std::min<uint64_t>(cores_, design.row_blocks(workload_) * design.kv_splits);
     const Footprint footprint = fit(chip_, workload_, pinned_, design);
     if (footprint.overflow(chip_)) {
       smallest_ = footprint;
       return false;
     }
     const Candidate candidate{design, footprint, estimate(chip_, workload_, design, footprint.used(Memory::gm))};
-    if (!best_ || candidate.rank() < best_->rank()) best_ = candidate;
+    if (!best_ || candidate.rank() < (1 - margin) * best_->rank()) best_ = candidate;
     return true;
   }
 
@@ -139,6 +193,7 @@ class Search {
   const Chip& chip_;
   const Workload& workload_;
   const Design& pinned_;
+  uint32_t cores_;
   std::optional<Candidate> best_;
   Footprint smallest_;  ///< Candidates come in falling size.
 };
@@ -146,23 +201,29 @@ class Search {
 /// The tensors are dense on the device, in the caller's order of axes.
 Strides dense_strides(Layout layout, uint64_t heads, uint64_t tokens, uint64_t width) {
   if (layout == Layout::bhsd) return {heads * tokens * width, tokens * width, width};
-  return {heads * tokens * width, width, heads * width};
+  return {layout == Layout::thd ? 0 : heads * tokens * width, width, heads * width};
 }
 
 TilingData tiling_of(const Workload& workload, const Design& design, const BufferLayout& layout) {
-  const uint64_t heads = uint64_t{workload.kv_heads} * workload.group;
+  const uint64_t heads = workload.heads();
+  const uint64_t tokens = workload.q_tokens;
   return {.batch = workload.batch,
           .kv_heads = workload.kv_heads,
           .group = workload.group,
-          .q_len = workload.q_len,
           .head_dim = workload.head_dim,
           .v_head_dim = workload.v_head_dim,
+          .padded_dim = workload.padded_dim(),
+          .padded_v_dim = workload.padded_v_dim(),
           .scale = workload.scale,
-          .q = dense_strides(workload.layout, heads, workload.q_len, workload.head_dim),
-          .k = dense_strides(workload.layout, workload.kv_heads, workload.kv_capacity, workload.head_dim),
-          .v = dense_strides(workload.layout, workload.kv_heads, workload.kv_capacity, workload.v_head_dim),
-          .out = dense_strides(workload.layout, heads, workload.q_len, workload.v_head_dim),
-          .lse = dense_strides(Layout::bhsd, heads, workload.q_len, 1),
+          .q = dense_strides(workload.layout, heads, tokens, workload.head_dim),
+          .k = dense_strides(workload.kv_layout, workload.kv_heads, workload.kv_tokens, workload.head_dim),
+          .v = dense_strides(workload.kv_layout, workload.kv_heads, workload.kv_tokens, workload.v_head_dim),
+          .out = dense_strides(workload.layout, heads, tokens, workload.v_head_dim),
+          .lse = {workload.layout == Layout::thd ? 0 : heads * tokens, tokens, 1},
+          .visibility = workload.visibility,
+          .page_size = workload.paged ? workload.kv_tokens : 0,
+          .pages = workload.pages,
+          .latent = workload.latent,
           .block_q = design.block_q,
           .block_kv = design.block_kv,
           .heads_per_task = design.heads_per_task,
@@ -171,7 +232,6 @@ TilingData tiling_of(const Workload& workload, const Design& design, const Buffe
           .chunk_rows = design.chunk_rows,
           .score_stride = design.block_kv,
           .product_stride = workload.padded_v_dim(),
-          .q_blocks = static_cast<uint32_t>(ceil_div(workload.q_len, design.block_q)),
           .head_blocks = static_cast<uint32_t>(ceil_div(workload.group, design.heads_per_task)),
           .kv_splits = design.kv_splits,
           .cores = design.cores_used,

@@ -63,8 +63,8 @@ class Report {
     line("Batch ", workload_.batch, ", ", workload_.kv_heads * workload_.group, " query heads on ", workload_.kv_heads,
          " KV heads, ", workload_.q_len, " queries, up to ", workload_.longest_keys, " keys, widths ",
          workload_.head_dim, " and ", workload_.v_head_dim, ", ", name_of(workload_.dtype), ", ",
-         workload_.layout == Layout::bshd ? "BSND" : "BNSD", workload_.causal ? ", causal." : ", not causal.", '\n');
-    line("Times are roofline estimates, without launches and stalls. The kernel has ", kVerification, '.');
+         std::array{"BSND", "BNSD", "TND"}.at(static_cast<size_t>(workload_.layout)), workload_.visibility.causal ? ", causal." : ", not causal.", '\n');
+    line("Times are closed-form estimates. The kernel has ", kVerification, '.');
   }
 
   void decisions() {
@@ -92,6 +92,7 @@ class Report {
          decimal(100 * roofline.l2_hit_rate), "% of what is read again");
     line("- Ceilings: memory ", decimal(roofline.hbm_us), " us, cube ", decimal(roofline.cube_us), " us, cross-core ",
          decimal(roofline.cross_core_us), " us");
+    line("- Waits for slots: ", decimal(roofline.waits_us), " us; launch and filling the pipeline: ", decimal(roofline.fixed_us), " us more");
     line("- Regime: ", roofline.regime(), "-bound, estimated at ", decimal(roofline.estimated_us()), " us");
     line("- V1 mode: ", design_.chunk_rows == design_.half_rows() ? "V1-fit" : "V1-chunk", ", ", design_.chunk_rows,
          " of each vector core's ", design_.half_rows(), " rows at a time, by SoftmaxFlashV2; V2 is chunked alike");
@@ -101,10 +102,10 @@ class Report {
     const Schedule& schedule = plan_.tiling.schedule;
     section("Pipeline");
     line("- Stages: ", design_.stages);
-    line("- Ring buffer depth: PRELOAD_N = ", design_.preload);
+    line("- Ring buffer depth: PRELOAD_N = ", schedule.c2_lag);
     line("- Stage order: ", stroke_order(schedule), ", across tiles and tasks");
     line(
-        "- Reason: the cube starts ", design_.preload, " more tiles while V1 has the first. ",
+        "- Reason: the cube starts ", schedule.c2_lag, " more tiles while V1 has the first. ",
         schedule.v2_before_v1 ? "V2 goes before V1 and frees a slot for it" : "V1 goes before V2 and so feeds C2 early",
         ", which leaves ", schedule.tiles_in_flight, " tiles in flight between them");
     line("- Slot addressing: a mask for the tile ring; counters that wrap by comparison for the rest\n");
@@ -148,20 +149,18 @@ class Report {
     line("- Tasks: ", plan_.tiling.tasks, " on ", design_.cores_used, " of ", chip_.cores, " cores");
     line("- Core utilization: ", decimal(100 * plan_.roofline.core_use), "% (estimate)");
     line("- Strategy: ", design_.balance == kZigzag ? "zigzag" : "round robin",
-         workload_.causal ? ", long tasks first, hidden tiles pruned" : "");
+         workload_.edges() > 0 ? ", long tasks first, hidden tiles pruned" : "");
     line("- Split-KV: ", design_.kv_splits > 1 ? concat(design_.kv_splits, " splits and a combine kernel") : "off",
-         ". The planner splits when the tasks fill at most half of the cores and there are ", kSplitFromKeys,
-         " keys or more, into parts of at least ", kKeysPerSplit);
+         ". From ", kSplitFromKeys, " keys on, the planner splits if that fills idle cores, into parts of at least ", kKeysPerSplit);
   }
 
   void specialization() {
     const char* arch = chip_.generation == Generation::a2 ? "2201" : "3510";
-    const char* causal = workload_.causal ? "causal" : "not causal";
     const char* handoff = design_.handoff == kOnChip ? "hand-off on chip" : "hand-off through GM";
     section("Compile-time specialization");
     line("- Build target: architecture ", arch, ", ", name_of(workload_.dtype));
-    line("- constexpr: ", causal, ", ", handoff);
-    line("- Run time: lengths, layout strides, tile sizes, slot counts, stage order, O_acc placement, split-KV");
+    line("- constexpr: ", handoff);
+    line("- Run time: lengths, masks, pages, layout strides, tile sizes, slot counts, stage order, O_acc placement, split-KV");
     line("- Dummy block: yes, in a `__mix__(1, 2)` kernel");
     line("- constexpr cascade: architecture ", arch, " -> sync mode ", chip_.sync_mode(), " and L0A layout -> ",
          name_of(workload_.dtype), " for Q, K, V and P -> ", handoff, " -> the pipes that wait");
@@ -173,6 +172,14 @@ class Report {
     line("- ", workload_.group == 1 ? "MHA" : form, ": gMaxPerTask = ", design_.heads_per_task, " of ", workload_.group,
          ", so a block of queries reads K and V in ", plan_.tiling.head_blocks,
          plan_.tiling.head_blocks == 1 ? " pass" : " passes");
+    const Visibility& rule = workload_.visibility;
+    if (workload_.latent) line("- MLA: V is a view of K, and each latent tile stays in L1 from C1 to C2");
+    if (workload_.windowed()) line("- Sliding window with ", rule.keep_first, " kept keys: the tiles between them are skipped");
+    if (rule.block_rows != 0) {
+      line("- Block mask of ", rule.block_rows, " x ", rule.block_keys, ", about ", decimal(100 * workload_.block_density), "% true");
+    }
+    if (workload_.paged) line("- Paged K and V: a tile takes one copy for each page of ", workload_.kv_tokens, " keys");
+    if (workload_.layout == Layout::thd) line("- Packed batch: each sequence has only the tasks that its length needs");
   }
 
   void buffers() {

@@ -1,95 +1,132 @@
 #include "plan/ascend/roofline.h"
 
 #include <cmath>
+#include <numeric>
+
+#include "plan/ascend/tile_costs.h"
 
 namespace fourstroke::ascend {
 namespace {
 
-/// What one tile costs each unit of a core group.
-struct TileCycles {
-  double load, cube, vector, handoff;
-};
-
-/// S, P and PV if they pass through GM, and O_acc if it does: the bytes that one tile writes there.
-struct Spill {
-  double scores_and_products = 0, weights = 0, accumulator = 0;
-};
-
-Spill spill_of(const Workload& workload, const Design& design, double keys) {
-  const double rows = design.padded_rows();
-  Spill spill;
-  if (design.handoff == kInGm) spill = {4 * rows * (keys + workload.padded_v_dim()), kElementBytes * rows * keys};
-  if (design.o_acc == kInGm) spill.accumulator = 4 * rows * workload.padded_v_dim();
-  return spill;
-}
-
-TileCycles cycles_of(const Chip& chip, const Workload& workload, const Design& design, double keys,
-                     const Spill& spill) {
-  constexpr double kV1Passes = 6;  // Scale, max, subtract, exp, sum, cast.
-  constexpr double kV2Passes = 2;  // Rescale, add.
-  const double widths = workload.padded_dim() + workload.padded_v_dim();
-  const double v_dim = workload.padded_v_dim();
-  const double half = design.half_rows();
-  const double instructions = std::ceil(half / design.chunk_rows) * (kV1Passes + std::ceil(v_dim / kLanes) + 1);
-  const double vector_inflow = (spill.scores_and_products + spill.accumulator) / kVectorCores;
-  return {.load = (keys * widths * kElementBytes + spill.weights) / chip.gm_bytes_per_cycle,
-          .cube = design.padded_rows() * keys * widths / kCubeMacsPerCycle,
-          .vector = half * (kV1Passes * keys + kV2Passes * v_dim) / chip.vector_floats_per_cycle +
-                    instructions * chip.vector_start_cycles,
-          .handoff = std::max(spill.scores_and_products, vector_inflow) / chip.gm_bytes_per_cycle};
-}
-
+/// The tasks of a design: the mean one, and how many of those the busiest core's are worth.
 struct Load {
-  double all_tiles, busiest_core;
+  double tasks, tiles, keys;
+  double busiest_core;
 };
+
+/// The share of the tiles in which the block mask leaves anything, if its blocks are independent.
+double live_share(const Workload& workload, const Design& design) {
+  const Visibility& rule = workload.visibility;
+  if (rule.block_rows == 0) return 1;
+  const auto covered = [](uint32_t tile, uint32_t block) { return 1.0 * (tile + block - std::gcd(tile, block)) / block; };
+  const double blocks = (rule.blocks.token != 0 ? covered(design.block_q, rule.block_rows) : 1) *
+                        covered(design.block_kv, rule.block_keys) * (rule.blocks.head != 0 ? design.heads_per_task : 1);
+  return 1 - std::pow(1 - workload.block_density, blocks);
+}
 
 Load load_of(const Workload& workload, const Design& design) {
   const auto tasks = static_cast<double>(design.row_blocks(workload) * design.kv_splits);
-  const double longest = std::ceil(std::ceil(1.0 * workload.longest_keys / design.block_kv) / design.kv_splits);
-  // A task's last row sees half a block more than its middle one, and a last tile is half empty on average.
-  const double keys = workload.mean_keys + (workload.causal ? (design.block_q - 1) / 2.0 : 0);
-  const double mean = std::min(longest, (keys / design.block_kv + 0.5) / design.kv_splits);
-  const bool even = keys >= workload.longest_keys;
+  const double spread = workload.edges() * (design.block_q - 1) / 2.0;
+  const bool slides = workload.visibility.window_left != kOpen;
+  // A run of keys that starts or ends at random within a tile wastes half of it.
+  const auto waste = [&](uint32_t step) { return (step - std::gcd(design.block_q, step)) / 2.0; };
+  const double before = (slides ? waste(design.block_kv) : 0) + (workload.visibility.keep_first > 0 ? kLanes : 0);
+  const double longest = workload.longest_keys + (slides ? spread + before : 0);
+  const double seen = std::min(longest, workload.mean_keys + spread + before);
+  const bool even = seen >= longest && !slides;
+  const double most_tiles = std::ceil(longest / design.block_kv);
+  const double kept_tile = workload.visibility.keep_first > 0 ? 1 - 1.0 * kLanes / design.block_kv : 0;
+  const double tiles = even ? most_tiles : std::clamp((seen + waste(design.block_kv)) / design.block_kv + kept_tile, 1.0, most_tiles + 1);
+  const double keys = even ? pad(workload.longest_keys, kLanes) : std::max<double>(seen + waste(kLanes), kLanes);
+  const double share = live_share(workload, design) / design.kv_splits;
+
   const double rounds = tasks / design.cores_used;
-  if (even) return {tasks * longest, std::ceil(rounds) * longest};
-  const double imbalance = (design.balance == kZigzag ? 0.25 : 1) * (longest - mean);
-  return {tasks * mean, std::clamp(rounds * mean + imbalance, longest, std::ceil(rounds) * longest)};
+  const double heaviest = std::max(longest / std::max(seen, 1.0), std::ceil(most_tiles / design.kv_splits) * design.kv_splits / std::max(tiles, 1.0));
+  double busiest = std::ceil(rounds) * heaviest;
+  if (!even) {
+    // Zigzag pairs long tasks with short ones. Dealt in turn, the first core gets the longer of each round.
+    const double per_head = tasks / workload.batch / workload.kv_heads;
+    const double step = 2 * (heaviest - 1) * std::min(1.0, design.cores_used / per_head);
+    const double excess = design.balance == kZigzag ? step / 4 : step * rounds / 2;
+    busiest = std::min(busiest, std::max(heaviest, rounds + excess + (std::ceil(rounds) - rounds) * (2 - std::min(heaviest, 2.0))));
+  }
+  return {tasks, tiles * share, keys * share, busiest};
+}
+
+/// The least cycles from one tile to the next that the slots allow: a slot is not free until its user is done.
+double round_trip(const Workload& workload, const Design& design, const TileCosts& tile) {
+  const Schedule schedule = design.schedule();
+  const double to_v1 = tile.c1.way() + tile.scores_in;
+  const double to_c2 = tile.v1 + tile.weights_across;
+  const double to_v2 = tile.c2.way() + tile.products_in;
+  const double in_l0 = tile.c1.cube + tile.c2.cube;
+  const double load = tile.load + (workload.latent ? 1 : 2) * kLatencyCycles;
+  const double in_l1 = workload.latent ? load + to_v1 + to_c2 + tile.c2.cube : load + std::max(in_l0, tile.c1.feed + tile.c2.feed);
+  return std::max({
+      (to_v1 + to_c2 + tile.c2.feed + (design.kv_slots == 1 ? load : 0)) / (schedule.c2_lag + 1),
+      (to_c2 + to_v2 + tile.v2) / schedule.tiles_in_flight,
+      (tile.c1.out + tile.scores_in + tile.v1 + kLatencyCycles) / design.score_slots,
+      (tile.c2.out + tile.products_in + tile.v2 + kLatencyCycles) / design.pv_slots,
+      (in_l0 + tile.c1.feed + tile.c2.feed) / design.l0_slots,
+      (in_l0 + tile.c1.out + tile.c2.out) / design.l0c_slots,
+      in_l1 / design.kv_slots,
+  });
+}
+
+double combine_cycles(const Chip& chip, const Workload& workload, const Design& design, double tasks) {
+  if (design.kv_splits == 1) return 0;
+  const double items = tasks / design.kv_splits * std::ceil(1.0 * design.m_eff() / kCombineRows);
+  const double strips = std::ceil(1.0 * workload.padded_v_dim() / kLanes);
+  const double pass = kCombineRows * strips * chip.repeat_cycles;
+  const double split = kLatencyCycles / 2 + std::max(kLatencyCycles / 2, (4 + strips) * kVectorStartCycles + 2 * pass);
+  const double item = design.kv_splits * split + (12 + strips) * kVectorStartCycles + 3 * pass;
+  return std::ceil(items / (kVectorCores * design.cores_used)) * item + 2 * kLatencyCycles;
+}
+
+/// Each byte of the tensors crosses HBM once. The rest does so as far as what is in use at one time exceeds L2.
+void count_traffic(Roofline& roofline, const Chip& chip, const Workload& workload, const Design& design,
+                   const Load& load, double spilled, uint64_t workspace_bytes) {
+  const double key_bytes = 1.0 * kElementBytes * (workload.head_dim + (workload.latent ? 0 : workload.v_head_dim));
+  const double kv_heads = 1.0 * workload.batch * workload.kv_heads;
+  const double loaded = std::max(1.0, load.tasks * std::min<double>(load.keys, workload.longest_keys + design.block_kv) * key_bytes);
+  const double kv_bytes = std::min(loaded, workload.stored_keys * workload.kv_heads * key_bytes);
+  const double readers = static_cast<double>(design.row_blocks(workload)) / kv_heads;
+  const double heads_in_use = readers > 1 ? std::min(kv_heads, std::ceil(design.cores_used / readers)) : 0;
+  const double head_bytes = std::min(kv_bytes / kv_heads, design.cores_used * load.keys * key_bytes);
+  const double working_set = heads_in_use * head_bytes + static_cast<double>(workspace_bytes);
+  roofline.l2_hit_rate = std::min(1.0, chip.l2_megabytes * 0x1p20 / std::max(working_set, 1.0));
+  const double kv_missed = kv_bytes + (1 - roofline.l2_hit_rate) * (loaded - kv_bytes);
+  roofline.kv_miss_rate = readers > 1 ? kv_missed / loaded : 1;
+  const double q_and_out = static_cast<double>(workload.rows()) * kElementBytes * (workload.head_dim + workload.v_head_dim);
+  roofline.hbm_bytes = kv_missed + q_and_out + (1 - roofline.l2_hit_rate) * 2 * load.tasks * load.tiles * spilled;
 }
 
 }  // namespace
 
 const char* Roofline::regime() const {
-  if (hbm_us >= estimated_us()) return "memory";
+  if (hbm_us >= std::max(cube_us, cross_core_us)) return "memory";
   return cube_us >= cross_core_us ? "compute" : "cross-core";
 }
 
 Roofline estimate(const Chip& chip, const Workload& workload, const Design& design, uint64_t workspace_bytes) {
   if (design.row_blocks(workload) == 0) return {};
-  const double keys = std::min(design.block_kv, pad(workload.longest_keys, kLanes));
-  const Spill spill = spill_of(workload, design, keys);
-  const TileCycles cycles = cycles_of(chip, workload, design, keys, spill);
   const Load load = load_of(workload, design);
-
-  // Each byte of the tensors crosses HBM once. The rest does so as far as what is in use at one time exceeds L2.
-  const double token_bytes = 1.0 * kElementBytes * (workload.head_dim + workload.v_head_dim);
-  const double kv_heads = 1.0 * workload.batch * workload.kv_heads;
-  const double kv_bytes = workload.stored_keys * workload.kv_heads * token_bytes;
-  const double once = kv_bytes + kv_heads * workload.group * workload.q_len * token_bytes;
-  const double readers = static_cast<double>(design.row_blocks(workload)) / kv_heads;
-  const double rereads = readers > 1 ? std::max(0.0, load.all_tiles * keys * token_bytes - kv_bytes) : 0;
-  const double spilled = 2 * load.all_tiles * (spill.scores_and_products + spill.weights + spill.accumulator);
-  const double heads_in_use = readers > 1 ? std::min(kv_heads, std::ceil(design.cores_used / readers)) : 0;
-  const double working_set = heads_in_use * kv_bytes / kv_heads + static_cast<double>(workspace_bytes);
-
+  const TileCosts tile = tile_costs(chip, workload, design, load.keys / std::max(load.tiles, 1e-9), load.tiles);
   Roofline roofline;
-  roofline.l2_hit_rate = std::min(1.0, chip.l2_megabytes * 0x1p20 / std::max(working_set, 1.0));
-  roofline.hbm_bytes = once + (1 - roofline.l2_hit_rate) * (rereads + spilled);
-  roofline.core_use = load.all_tiles / chip.cores / std::max(load.busiest_core, 1.0);
-  // One tile more: the pipeline fills before the first and empties after the last.
-  const double us_per_cycle = (load.busiest_core + 1) / (chip.gigahertz * 1e3);
-  roofline.hbm_us = std::max(roofline.hbm_bytes / (chip.hbm_gb_per_s * 1e3), cycles.load * us_per_cycle);
-  roofline.cube_us = cycles.cube * us_per_cycle;
-  roofline.cross_core_us = std::max(cycles.vector, cycles.handoff) * us_per_cycle;
+  count_traffic(roofline, chip, workload, design, load, tile.spilled_bytes, workspace_bytes);
+  roofline.core_use = load.tasks / chip.cores / load.busiest_core;
+
+  const double us_per_cycle = load.busiest_core * load.tiles / chip.cycles_per_us();
+  roofline.hbm_us = std::max(roofline.hbm_bytes / (chip.hbm_gb_per_s * 1e3), tile.load * us_per_cycle);
+  roofline.cube_us = std::max(tile.c1.cube + tile.c2.cube, tile.c1.feed + tile.c2.feed) * us_per_cycle;
+  roofline.cross_core_us = std::max({tile.v1 + tile.v2, tile.c1.out + tile.c2.out, tile.vector_copies}) * us_per_cycle;
+  roofline.waits_us = round_trip(workload, design, tile) * us_per_cycle;
+
+  const double period = std::max({roofline.hbm_us, roofline.cube_us, roofline.cross_core_us, roofline.waits_us}) / std::max(us_per_cycle, 1e-9);
+  const double first_tile = tile.load + tile.c1.way() + tile.scores_in + tile.v1 + tile.weights_across + tile.c2.way() +
+                            tile.products_in + tile.v2 + 2 * kLatencyCycles;
+  const double fill = std::max(first_tile - period, first_tile / 2);
+  roofline.fixed_us = kLaunchUs + (fill + combine_cycles(chip, workload, design, load.tasks)) / chip.cycles_per_us();
   return roofline;
 }
 

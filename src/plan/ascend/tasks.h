@@ -18,9 +18,13 @@ FOURSTROKE_HOST_DEVICE inline T least(T a, T b) {
 
 FOURSTROKE_HOST_DEVICE inline uint32_t pad(uint32_t value, uint32_t step) { return (value + step - 1) / step * step; }
 
-/// How many of `keys` keys, counted from 0, a causal query at `position` sees.
-FOURSTROKE_HOST_DEVICE inline uint32_t keys_up_to(int64_t position, uint32_t keys) {
-  return position < 0 ? 0 : static_cast<uint32_t>(least<int64_t>(position + 1, keys));
+/// The nearest of 0 to `end`.
+FOURSTROKE_HOST_DEVICE inline uint32_t clip(int64_t value, uint32_t end) {
+  return value < 0 ? 0 : static_cast<uint32_t>(least<int64_t>(value, end));
+}
+
+FOURSTROKE_HOST_DEVICE inline uint64_t offset_of(const Strides& strides, uint64_t batch, uint64_t head, uint64_t token) {
+  return batch * strides.batch + head * strides.head + token * strides.token;
 }
 
 /// Row r is token r % tokens of head r / tokens: the heads that share K and V are stacked along M.
@@ -29,38 +33,102 @@ struct Task {
   uint32_t batch = 0, kv_head = 0;
   uint32_t first_head = 0, first_token = 0;
   uint32_t tokens = 0, rows = 0;
-  uint32_t split = 0;
-  uint32_t key_begin = 0, key_end = 0;
-  int64_t position = 0;  ///< Of the first token.
+  uint32_t q_begin = 0, kv_begin = 0;  ///< Where its sequence starts on a packed token axis.
+  int64_t position = 0;                ///< Of the first token.
+
+  /// Some row sees keys 0 to kept_end, and some row window_begin to key_end. The tiles that hold any of them are
+  /// numbered without the gap between the two runs, and the task takes first_tile to end_tile.
+  uint32_t kept_end = 0, window_begin = 0, key_end = 0;
+  uint32_t kept_tiles = 0, gap_tiles = 0;
+  uint32_t first_tile = 0, end_tile = 0;
 };
 
+/// Leaves out the tiles that no row sees by position, so that all four strokes skip them. Splits share the rest evenly.
+FOURSTROKE_HOST_DEVICE inline void assign_keys(const TilingData& tiling, uint32_t kv_len, Task& task) {
+  const Visibility& rule = tiling.visibility;
+  const int64_t last = task.position + task.tokens - 1;
+  const uint32_t allowed = rule.causal ? clip(last + 1, kv_len) : kv_len;
+  task.kept_end = clip(rule.keep_first, allowed);
+  task.window_begin = clip(task.position - rule.window_left, allowed);
+  task.key_end = clip(last + rule.window_right + 1, allowed);
+  if (task.key_end <= task.window_begin || task.key_end < task.kept_end) {
+    task.window_begin = 0;
+    task.key_end = task.kept_end;
+  }
+  task.kept_tiles = least(pad(task.kept_end, tiling.block_kv), task.window_begin) / tiling.block_kv;
+  task.gap_tiles = task.window_begin / tiling.block_kv - task.kept_tiles;
+  const uint64_t tiles = pad(task.key_end, tiling.block_kv) / tiling.block_kv - task.gap_tiles;
+  const uint64_t split = task.index % tiling.kv_splits;
+  task.first_tile = tiles * split / tiling.kv_splits;
+  task.end_tile = tiles * (split + 1) / tiling.kv_splits;
+}
+
 /// Neighbouring tasks share K and V, which keeps them in L2. Late tokens come first: under a causal mask they take
-/// longest.
-FOURSTROKE_HOST_DEVICE inline Task rows_of_task(const TilingData& tiling, uint64_t index) {
+/// longest. `tables` reads the sequences and the block mask, from GM or from the host's memory.
+template <class Tables>
+FOURSTROKE_HOST_DEVICE inline Task read_task(const TilingData& tiling, const Tables& tables, uint64_t index) {
   Task task;
   task.index = index;
-  task.split = index % tiling.kv_splits;
   index /= tiling.kv_splits;
   const uint32_t head_in_group = index % tiling.head_blocks * tiling.heads_per_task;
   index /= tiling.head_blocks;
-  task.first_token = (tiling.q_blocks - 1 - index % tiling.q_blocks) * tiling.block_q;
-  index /= tiling.q_blocks;
-  task.kv_head = index % tiling.kv_heads;
-  task.batch = index / tiling.kv_heads;
+  // Sequences differ in their number of query blocks, so the one that owns this block is found by bisection.
+  for (uint32_t end = tiling.batch; end - task.batch > 1;) {
+    const uint32_t middle = (task.batch + end) / 2;
+    const uint64_t first_block = tables.sequence(middle, SequenceField::first_block);
+    (first_block <= index / tiling.kv_heads ? task.batch : end) = middle;
+  }
+  index -= tables.sequence(task.batch, SequenceField::first_block) * tiling.kv_heads;
+  const uint32_t q_len = tables.sequence(task.batch, SequenceField::q_len);
+  const uint32_t blocks = pad(q_len, tiling.block_q) / tiling.block_q;
+  task.first_token = (blocks - 1 - index % blocks) * tiling.block_q;
+  task.kv_head = index / blocks;
   task.first_head = task.kv_head * tiling.group + head_in_group;
-  task.tokens = least(tiling.block_q, tiling.q_len - task.first_token);
+  task.tokens = least(tiling.block_q, q_len - task.first_token);
   task.rows = task.tokens * least(tiling.heads_per_task, tiling.group - head_in_group);
+  task.q_begin = tables.sequence(task.batch, SequenceField::q_begin);
+  task.kv_begin = tables.sequence(task.batch, SequenceField::kv_begin);
+  task.position = tables.sequence(task.batch, SequenceField::q_offset) + task.first_token;
+  assign_keys(tiling, tables.sequence(task.batch, SequenceField::kv_len), task);
   return task;
 }
 
-/// Leaves out the tiles that no row sees, so that all four strokes skip them. The splits share the rest evenly.
-FOURSTROKE_HOST_DEVICE inline void assign_keys(const TilingData& tiling, bool causal, uint32_t kv_len, int64_t q_offset,
-                                               Task& task) {
-  task.position = q_offset + task.first_token;
-  const uint32_t keys = causal ? keys_up_to(task.position + task.tokens - 1, kv_len) : kv_len;
-  const uint64_t tiles = pad(keys, tiling.block_kv) / tiling.block_kv;
-  task.key_begin = least<uint64_t>(tiles * task.split / tiling.kv_splits * tiling.block_kv, keys);
-  task.key_end = least<uint64_t>(tiles * (task.split + 1) / tiling.kv_splits * tiling.block_kv, keys);
+struct KeyRange {
+  uint32_t first = 0, count = 0;
+};
+
+/// A tile starts at a multiple of block_kv, whatever was skipped: scales are addressed by its keys.
+FOURSTROKE_HOST_DEVICE inline KeyRange keys_of_tile(const TilingData& tiling, const Task& task, uint32_t tile) {
+  const bool kept = tile < task.kept_tiles;
+  const uint32_t first = (kept ? tile : tile + task.gap_tiles) * tiling.block_kv;
+  return {first, least(tiling.block_kv, (kept ? task.kept_end : task.key_end) - first)};
+}
+
+template <class Tables>
+FOURSTROKE_HOST_DEVICE inline bool any_block_visible(const Visibility& rule, const Tables& tables, const Task& task,
+                                                     KeyRange keys) {
+  const uint32_t heads = rule.blocks.head == 0 ? 1 : task.rows / task.tokens;
+  const uint32_t last_row = (task.first_token + task.tokens - 1) / rule.block_rows;
+  const uint32_t last_key = (keys.first + keys.count - 1) / rule.block_keys;
+  for (uint32_t head = task.first_head; head < task.first_head + heads; ++head) {
+    for (uint32_t row = task.first_token / rule.block_rows; row <= last_row; ++row) {
+      for (uint32_t key = keys.first / rule.block_keys; key <= last_key; ++key) {
+        if (tables.block_visible(offset_of(rule.blocks, task.batch, head, row) + key)) return true;
+      }
+    }
+  }
+  return false;
+}
+
+/// The first tile from `tile` on that the block mask does not hide; end_tile if there is none.
+template <class Tables>
+FOURSTROKE_HOST_DEVICE inline uint32_t next_live_tile(const TilingData& tiling, const Tables& tables, const Task& task,
+                                                      uint32_t tile) {
+  if (tiling.visibility.block_rows == 0) return tile;
+  while (tile < task.end_tile && !any_block_visible(tiling.visibility, tables, task, keys_of_tile(tiling, task, tile))) {
+    ++tile;
+  }
+  return tile;
 }
 
 /// Zigzag deals every other round backwards, so that the core with the longest task gets the shortest next.

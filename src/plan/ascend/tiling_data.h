@@ -65,17 +65,33 @@ struct Strides {
   uint64_t batch = 0, head = 0, token = 0;
 };
 
+/// Which keys a query sees. It stands at a position p, and its window is p - window_left to p + window_right.
+struct Visibility {
+  bool causal = false;
+  int64_t window_left = 0, window_right = 0, keep_first = 0;
+  uint32_t block_rows = 0, block_keys = 0;  ///< What one byte of the block mask covers; 0 without one.
+  Strides blocks;                           ///< Its token axis counts row blocks.
+};
+
+/// The columns of the table of sequences, which are int64.
+enum class SequenceField : uint32_t { first_block, q_len, q_begin, q_offset, kv_len, kv_begin };
+constexpr uint32_t kSequenceFields = 6;
+
 struct TilingData {
-  uint32_t batch = 0, kv_heads = 0, group = 0, q_len = 0, head_dim = 0, v_head_dim = 0;
+  uint32_t batch = 0, kv_heads = 0, group = 0, head_dim = 0, v_head_dim = 0;
+  uint32_t padded_dim = 0, padded_v_dim = 0;
   float scale = 1;
-  Strides q, k, v, out, lse;
+  Strides q, k, v, out, lse;  ///< Packed tensors have a batch stride of 0. In a paged pool that axis counts pages.
+  Visibility visibility;
+  uint32_t page_size = 0, pages = 0;  ///< The second is the width of the page table. Both are 0 without one.
+  bool latent = false;                ///< V is the leading columns of K, and one load serves both products.
 
   uint32_t block_q = 0, block_kv = 0, heads_per_task = 0;
   uint32_t k_base = 0, n_base = 0;                ///< The part of a product that passes through L0 at once.
   uint32_t chunk_rows = 0;                        ///< The rows that V1 and V2 take at once.
   uint32_t score_stride = 0, product_stride = 0;  ///< Between rows in the workspace, in elements.
 
-  uint32_t q_blocks = 0, head_blocks = 0, kv_splits = 0, cores = 0;
+  uint32_t head_blocks = 0, kv_splits = 0, cores = 0;
   uint64_t tasks = 0;
   bool zigzag = false;
 

@@ -138,6 +138,7 @@ void multiply(const Address& result, const Address& left, const Address& right, 
   call.require_between("m", params.m, 2, 4095);  // One row would be read in another layout.
   call.require_between("n", params.n, 1, 4095);
   call.require_between("k", params.k, 1, 4095);
+  call.takes(static_cast<double>(m * n * k));
   call.instruction().completes_in_order = (params.m / kSide) * (params.n / kSide) >= 10;
   call.issue(
       [=, left_is_nz = call.chip().generation == Generation::a5] { product(c, a, b, params, format, left_is_nz); });

@@ -114,6 +114,7 @@ void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tili
   float* sums = state(Use::write, operands.sum);
   float* weights = array_in_ub(call, Use::write, operands.weights, rows * keys);
   array_in_ub<uint8_t>(call, Use::by_product, operands.scratch, tiling.scratch_bytes);
+  call.takes(kSoftmaxPasses);
   call.issue([=] {
     for (uint64_t row = 0; row < rows; ++row) {
       const uint64_t block = row * kBlockFloats;
@@ -151,6 +152,22 @@ void Muls(Floats dst, Floats src, float scalar, int32_t count, Site site) {
   model::elementwise("Muls", dst, src, src, count, site, [=](float x, float) { return x * scalar; });
 }
 
+void Div(Floats dst, Floats src0, Floats src1, int32_t count, Site site) {
+  model::elementwise("Div", dst, src0, src1, count, site, std::divides<>());
+}
+
+void Adds(Floats dst, Floats src, float scalar, int32_t count, Site site) {
+  model::elementwise("Adds", dst, src, src, count, site, [=](float x, float) { return x + scalar; });
+}
+
+void Maxs(Floats dst, Floats src, float scalar, int32_t count, Site site) {
+  model::elementwise("Maxs", dst, src, src, count, site, [=](float x, float) { return std::max(x, scalar); });
+}
+
+void Mins(Floats dst, Floats src, float scalar, int32_t count, Site site) {
+  model::elementwise("Mins", dst, src, src, count, site, [=](float x, float) { return std::min(x, scalar); });
+}
+
 void Exp(Floats dst, Floats src, int32_t count, Site site) {
   model::elementwise("Exp", dst, src, src, count, site, [](float x, float) { return std::exp(x); });
 }
@@ -164,11 +181,6 @@ void Mul(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, c
   model::repeated("Mul", dst, src0, src1, mask, repeats, params, site, std::multiplies<>());
 }
 
-void Div(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
-         Site site) {
-  model::repeated("Div", dst, src0, src1, mask, repeats, params, site, std::divides<>());
-}
-
 void Duplicate(Floats dst, float value, int32_t count, Site site) { model::fill(address_of(dst), value, count, site); }
 
 void Duplicate(const LocalTensor<uint16_t>& dst, uint16_t value, int32_t count, Site site) {
@@ -179,16 +191,21 @@ void Duplicate(Floats dst, float value, const uint64_t* mask, uint8_t repeats, u
                uint8_t repeat_stride, Site site) {
   using namespace fourstroke::ascend;
   model::Call call("Duplicate", model::Pipe::vector, site);
-  const uint64_t skipped = std::countr_zero(mask[0]);
-  const uint64_t lanes = std::popcount(mask[0]);
   const uint64_t stride = uint64_t{repeat_stride} * kBlockFloats;
-  auto* out = call.operand<float>(model::Use::write, Memory::ub, address_of(dst),
-                                  {4 * lanes, repeats, 4 * stride, 4 * skipped});
-  call.require(mask[1] == 0, model::HazardKind::bad_parameter, "masks more than the 64 lanes of a repeat");
-  call.require(block_stride == 1 && skipped + lanes == std::bit_width(mask[0]), model::HazardKind::unsupported,
-               "is modelled for one unbroken run of lanes only");
+  const uint64_t lanes = mask[0];
+  float* first = nullptr;
+  for (uint64_t rest = lanes; rest != 0; rest &= rest + (rest & -rest)) {
+    const uint64_t skipped = std::countr_zero(rest);
+    const uint64_t run = std::countr_one(rest >> skipped);
+    auto* out = call.operand<float>(model::Use::patch, Memory::ub, address_of(dst), {4 * run, repeats, 4 * stride, 4 * skipped});
+    if (out != nullptr) first = out - skipped;
+  }
+  call.require(lanes != 0 && mask[1] == 0, model::HazardKind::bad_parameter, "masks none or more than the 64 lanes of a repeat");
+  call.require(block_stride == 1, model::HazardKind::unsupported, "is modelled for a block stride of 1 only");
   call.issue([=] {
-    for (uint64_t repeat = 0; repeat < repeats; ++repeat) std::fill_n(out + repeat * stride, lanes, value);
+    for (uint64_t repeat = 0; repeat < repeats; ++repeat) {
+      for (uint64_t rest = lanes; rest != 0; rest &= rest - 1) first[repeat * stride + std::countr_zero(rest)] = value;
+    }
   });
 }
 

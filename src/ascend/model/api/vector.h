@@ -35,13 +35,15 @@ void Add(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site()
 void Sub(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
 void Max(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
 void Muls(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
+void Div(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
+void Adds(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
+void Maxs(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
+void Mins(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
 void Exp(Floats dst, Floats src, int32_t count, Site site = Site());
 void Ln(Floats dst, Floats src, int32_t count, Site site = Site());
 
 /// `mask` is the number of leading lanes in each repeat.
 void Mul(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
-         Site site = Site());
-void Div(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
          Site site = Site());
 
 void Duplicate(Floats dst, float value, int32_t count, Site site = Site());

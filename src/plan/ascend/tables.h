@@ -1,0 +1,24 @@
+// The small inputs that steer the kernel, as the host makes them.
+#pragma once
+
+#include "plan/ascend/planner.h"
+
+namespace fourstroke::ascend {
+
+/// Answers read_task() on the host, as the same bytes in GM do on the device.
+struct HostTables {
+  HostTables(const Problem& problem, const TilingData& tiling);
+
+  [[nodiscard]] int64_t sequence(uint64_t batch, SequenceField field) const {
+    return sequences[batch * kSequenceFields + static_cast<uint32_t>(field)];
+  }
+  [[nodiscard]] bool block_visible(uint64_t block) const { return block_mask[block] != 0; }
+
+  std::vector<int64_t> sequences;
+  std::vector<uint8_t> block_mask;
+};
+
+/// The live tiles of each core group.
+std::vector<uint64_t> count_tiles(const TilingData& tiling, const HostTables& tables);
+
+}  // namespace fourstroke::ascend

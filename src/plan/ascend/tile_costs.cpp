@@ -1,0 +1,87 @@
+#include "plan/ascend/tile_costs.h"
+
+#include <cmath>
+
+namespace fourstroke::ascend {
+namespace {
+
+ProductCosts product_costs(const Design& design, double columns, double depth) {
+  const double rows = design.padded_rows();
+  const double pieces = std::ceil(columns / design.n_base);
+  const double products = pieces * std::ceil(depth / design.k_base);
+  return {.feed = (pieces * rows / kL0aBytesPerCycle + columns / kL0bBytesPerCycle) * depth * kElementBytes,
+          .cube = rows * columns * depth / kCubeMacsPerCycle + products * kCubeStartCycles,
+          .out = 4 * rows * columns / (design.handoff == kOnChip ? kDirectBytesPerCycle : kGmBytesPerCycle),
+          .pieces = pieces};
+}
+
+/// The instructions of one vector core over its rows of a tile.
+struct VectorWork {
+  const Chip& chip;
+  double rows, chunks;
+
+  [[nodiscard]] double flat(double columns) const {
+    return chunks * kVectorStartCycles + rows * columns / kLanes * chip.repeat_cycles;
+  }
+  /// With a factor for each row or column, which takes an instruction for each strip of 64.
+  [[nodiscard]] double by_strips(double columns) const { return std::ceil(columns / kLanes) * flat(kLanes); }
+};
+
+/// For a task. An edge takes an instruction for each row, and a block mask one for each run of rows that it hides.
+double masking(const Workload& workload, const Design& design, const VectorWork& work, double keys, double tiles) {
+  const double edge = design.block_q > 1 ? work.rows * (kVectorStartCycles + work.chip.repeat_cycles) : 0;
+  double cycles = workload.edges() * edge / design.kv_splits;
+  if (workload.visibility.block_rows != 0) {
+    const bool whole = workload.visibility.blocks.head == 0 && workload.visibility.block_rows % design.block_q == 0 &&
+                       workload.visibility.block_keys % design.block_kv == 0;
+    if (!whole) cycles += tiles * (1 - workload.block_density) * work.by_strips(keys);
+  }
+  return cycles;
+}
+
+}  // namespace
+
+TileCosts tile_costs(const Chip& chip, const Workload& workload, const Design& design, double keys, double tiles) {
+  const double per_task = 1 / std::max(tiles, 1.0);
+  const double rows = design.padded_rows();
+  const double dim = workload.padded_dim(), v_dim = workload.padded_v_dim();
+  const VectorWork work{chip, rows / kVectorCores, std::ceil(1.0 * design.half_rows() / design.chunk_rows)};
+
+  TileCosts tile{.c1 = product_costs(design, keys, dim), .c2 = product_costs(design, v_dim, keys)};
+  const double loaded = keys * (workload.head_dim + (workload.latent ? 0 : workload.v_head_dim)) + per_task * design.m_eff() * workload.head_dim;
+  tile.load = loaded * kElementBytes / kGmBytesPerCycle;
+  tile.v1 = (2 + kSoftmaxPasses) * work.flat(keys) + per_task * masking(workload, design, work, keys, tiles);
+  const double finish = work.by_strips(v_dim) + work.flat(v_dim) + 8 * work.flat(kBlockFloats);
+  tile.v2 = (1 - per_task) * work.by_strips(v_dim) + work.flat(v_dim) + per_task * finish;
+
+  const double weights = rows * keys * kElementBytes;
+  const double chunk_share = 1 / (kVectorCores * work.chunks);
+  tile.scores_in = tile.products_in = kLatencyCycles;
+  tile.weights_across = kLatencyCycles + weights * chunk_share / kDirectBytesPerCycle;
+  double inflow = 0;
+  if (design.handoff == kInGm) {
+    tile.load += weights / kGmBytesPerCycle;
+    tile.scores_in += 2 * kLatencyCycles + tile.c1.out * chunk_share;
+    tile.products_in += 2 * kLatencyCycles + tile.c2.out * chunk_share;
+    tile.weights_across += 2 * kLatencyCycles + weights / kGmBytesPerCycle;
+    inflow = 4 * rows * (keys + v_dim);
+    tile.spilled_bytes = inflow + weights;
+  }
+  if (design.o_acc == kInGm) {
+    const double accumulator = 4 * rows * v_dim * (1 - per_task);
+    inflow += accumulator;
+    tile.spilled_bytes += accumulator;
+  }
+  tile.vector_copies = inflow / kVectorCores / kGmBytesPerCycle;
+  // Chunks pass through two slots, so a short one leaves the vector core waiting for the copy of the next.
+  const auto through_slots = [&](double cycles, double bytes) {
+    return std::max(cycles, (cycles + bytes / kVectorCores / kGmBytesPerCycle + work.chunks * kLatencyCycles) / 2);
+  };
+  if (design.handoff == kInGm) tile.v1 = through_slots(tile.v1, 4 * rows * keys);
+  if (design.handoff == kInGm || design.o_acc == kInGm) {
+    tile.v2 = through_slots(tile.v2, 4 * rows * v_dim * (design.handoff == kInGm && design.o_acc == kInGm ? 2 : 1));
+  }
+  return tile;
+}
+
+}  // namespace fourstroke::ascend

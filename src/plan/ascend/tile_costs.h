@@ -1,0 +1,32 @@
+// The cycles that one tile takes on each pipe, counted from the instructions that the kernel issues for it.
+#pragma once
+
+#include "plan/ascend/design.h"
+
+namespace fourstroke::ascend {
+
+struct ProductCosts {
+  double feed = 0, cube = 0, out = 0;  ///< L1 to L0, the product, and out of L0C.
+  double pieces = 1;
+
+  /// From the first load to the last result. The pieces overlap.
+  [[nodiscard]] double way() const {
+    const double slowest = std::max({feed, cube, out});
+    return slowest + (feed + cube + out - slowest) / pieces;
+  }
+};
+
+/// Work that is done once a task is spread over its tiles.
+struct TileCosts {
+  double load = 0;  ///< Into L1.
+  ProductCosts c1, c2;
+  double v1 = 0, v2 = 0;
+  double vector_copies = 0;                                ///< A vector core's busier direction.
+  double scores_in = 0, weights_across = 0, products_in = 0;  ///< Delays between the strokes.
+  double spilled_bytes = 0;                                ///< Written to the workspace.
+};
+
+/// `keys` is the mean of a tile, and `tiles` that of a task.
+TileCosts tile_costs(const Chip& chip, const Workload& workload, const Design& design, double keys, double tiles);
+
+}  // namespace fourstroke::ascend

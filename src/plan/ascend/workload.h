@@ -1,0 +1,52 @@
+// The planner's input: a summary of the problem, and whether the kernel takes it.
+#pragma once
+
+#include <map>
+
+#include "core/problem.h"
+#include "plan/ascend/chip.h"
+#include "plan/ascend/tasks.h"
+
+namespace fourstroke::ascend {
+
+inline constexpr uint32_t kElementBytes = 2;
+
+/// Why the kernel does not take the problem; empty if it does.
+std::string refusal(const Problem& problem);
+
+struct Workload {
+  explicit Workload(const Problem& problem);
+
+  uint32_t batch, kv_heads, group, head_dim, v_head_dim;
+  uint32_t q_len;                        ///< The longest.
+  std::map<uint32_t, uint32_t> q_lens{};  ///< How many sequences have each length.
+  uint32_t q_tokens = 0;                 ///< The token axis of q on the device.
+  uint32_t kv_batches, kv_tokens;        ///< The axes of k and v: with a page table, pages and their size.
+  uint32_t pages = 0;                    ///< The width of the page table.
+  DType dtype;
+  Layout layout, kv_layout;
+  float scale;
+  bool paged, latent;
+  Visibility visibility;
+
+  double queries = 0;  ///< In the whole batch.
+  double mean_keys = 0;       ///< That a query sees by its position.
+  uint32_t longest_keys = 0;  ///< That any query sees.
+  double stored_keys = 0;     ///< That some query sees, summed over the batch.
+  double block_density = 1;   ///< The share of the block mask that is true.
+
+  [[nodiscard]] uint32_t padded_dim() const { return pad(head_dim, kFractal); }
+  [[nodiscard]] uint32_t padded_v_dim() const { return pad(v_head_dim, kFractal); }
+  [[nodiscard]] uint64_t heads() const { return uint64_t{kv_heads} * group; }
+  /// Of q and of k.
+  [[nodiscard]] uint64_t rows() const { return heads() * q_tokens * (layout == Layout::thd ? 1 : batch); }
+  [[nodiscard]] uint64_t stored_rows() const { return uint64_t{kv_batches} * kv_tokens * kv_heads; }
+  [[nodiscard]] bool windowed() const { return visibility.window_left != kOpen || visibility.window_right != kOpen; }
+  [[nodiscard]] bool sparse() const { return windowed() || visibility.block_rows != 0; }
+  /// How many ends of a row's keys move with its position.
+  [[nodiscard]] int edges() const {
+    return (visibility.window_left != kOpen ? 1 : 0) + (visibility.causal || visibility.window_right != kOpen ? 1 : 0);
+  }
+};
+
+}  // namespace fourstroke::ascend
