@@ -30,7 +30,8 @@ std::string simulate(nb::handle q, nb::handle k, nb::handle v, nb::handle target
   });
 }
 
-std::string tune(nb::handle q, nb::handle k, nb::handle v, nb::handle target, const Overrides& overrides, const nb::dict& keywords) {
+std::string tune(nb::handle q, nb::handle k, nb::handle v, nb::handle target, const Overrides& overrides,
+                 const nb::dict& keywords) {
   return on_chip(q, k, v, target, keywords, [&](const Problem& problem, const ascend::Chip& chip) {
     return ascend::tune(problem, chip, overrides).to_json();
   });
@@ -39,7 +40,8 @@ std::string tune(nb::handle q, nb::handle k, nb::handle v, nb::handle target, co
 }  // namespace
 
 void bind_ascend(nb::module_& module) {
-  module.def("simulate", simulate, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("simulate", simulate, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg());
   module.def("tune", tune);
 }
 

@@ -37,7 +37,7 @@ def normal(shape: tuple[int, ...], dtype: str, rng: np.random.Generator) -> Tens
     return values.reshape(shape)
 
 
-def _placeholder(shape: tuple[int, ...], dtype: str) -> Tensor:
+def placeholder(shape: tuple[int, ...], dtype: str) -> Tensor:
     element = np.zeros(1, dtype)
     strides = [element.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return np.lib.stride_tricks.as_strided(element, shape, strides, writeable=False)
@@ -92,7 +92,7 @@ class Shape:
 
     def placeholders(self) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v with true strides but no memory behind them: for plan() alone. Never read or print them."""
-        q, k, v = (_placeholder(extents, self.dtype) for extents in self.extents())
+        q, k, v = (placeholder(extents, self.dtype) for extents in self.extents())
         return q, k, k[..., : self.v_head_dim] if self.v_in_k else v
 
 

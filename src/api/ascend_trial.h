@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ascend/model/simulation.h"
+#include "core/memory.h"
 
 namespace fourstroke::ascend {
 
@@ -9,13 +10,16 @@ struct Outcome {
   model::Simulation simulation;
   double error = 0;      ///< Relative L2.
   double rounding = 0;   ///< The same for the exact result, rounded to the element type.
-  double tolerance = 0;  ///< Twice that, unless the output is too small for a ratio to mean anything.
+  double allowance = 0;  ///< For the values that a quantized kernel rounds on purpose.
+  double tolerance =
+      0;  ///< Twice the first plus the second, unless the output is too small for a ratio to mean anything.
+  double lse_tolerance = 1e-5;
   double lse_error = 0;  ///< The largest, over 1 + |lse|.
 
-  [[nodiscard]] bool accurate() const { return error <= tolerance && lse_error <= 1e-5; }
+  [[nodiscard]] bool accurate() const { return error <= tolerance && lse_error <= lse_tolerance; }
 };
 
-/// Keys beyond the valid ones hold NaN.
+/// Keys beyond the valid ones hold NaN. The reference takes the values that quantized inputs stand for.
 class Trial {
  public:
   /// Refuses a problem that would take many minutes, or gigabytes.
@@ -30,7 +34,8 @@ class Trial {
   [[nodiscard]] Operands operands(std::vector<double>& out, std::vector<float>& lse) const;
 
   Problem problem_;
-  std::vector<uint16_t> q_, k_, v_;
+  std::vector<Operand> inputs_;  ///< q, k and, unless it is a view of k, v.
+  std::vector<fourstroke::Buffer> memory_;
   std::vector<double> exact_;
   std::vector<float> exact_lse_;
 };

@@ -37,7 +37,8 @@ class Tuner {
     std::vector<TunedPlan> best{by_default};
     for (size_t index = 0; index < std::min(tried_.size(), kFinalists); ++index) {
       const TunedPlan& plan = tried_[index];
-      if (plan.design != default_.design) best.push_back(timed(make_plan(problem_, chip_, plan.set), plan.set, kLongSample));
+      if (plan.design != default_.design)
+        best.push_back(timed(make_plan(problem_, chip_, plan.set), plan.set, kLongSample));
     }
     std::stable_sort(best.begin(), best.end(), faster);
     best.resize(std::min(best.size(), kShown));
@@ -81,9 +82,12 @@ class Tuner {
     for (bool gained = true; gained;) {
       gained = false;
       for (const Decision& decision : kDecisions) {
-        if (decision.field == &Design::cores_used || decision.field == &Design::state_slots || decision.field == &Design::rescale_slots || decision.field == &Design::p_slots) continue;
+        if (decision.field == &Design::cores_used || decision.field == &Design::state_slots ||
+            decision.field == &Design::rescale_slots || decision.field == &Design::p_slots)
+          continue;
         const uint32_t value = best.design.*decision.field;
-        for (const uint32_t other : {value - decision.step, value + decision.step, pad(value / 2, decision.step), 2 * value}) {
+        for (const uint32_t other :
+             {value - decision.step, value + decision.step, pad(value / 2, decision.step), 2 * value}) {
           if (other < decision.least || other > decision.most) continue;
           Overrides set = best.set;
           set[decision.name] = decision.text(other);
@@ -119,6 +123,8 @@ std::string Tuning::to_json() const {
   return JsonObject().add("tried", tried).add("default", json_of(by_default)).add("best", plans).text();
 }
 
-Tuning tune(const Problem& problem, const Chip& chip, const Overrides& pinned) { return Tuner(problem, chip, pinned).run(); }
+Tuning tune(const Problem& problem, const Chip& chip, const Overrides& pinned) {
+  return Tuner(problem, chip, pinned).run();
+}
 
 }  // namespace fourstroke::ascend

@@ -4,11 +4,12 @@ set(planner
   variant_checks.cpp workload.cpp)
 list(TRANSFORM planner PREPEND ${PROJECT_SOURCE_DIR}/src/plan/ascend/)
 set(model
-  model/api/copy.cpp model/api/cube.cpp model/api/sync.cpp model/api/vector.cpp model/cost.cpp model/device.cpp
-  model/flags.cpp model/hazard.cpp model/program.cpp model/recorder.cpp model/scheduler.cpp model/shadow.cpp
-  model/timeline.cpp)
+  model/api/copy.cpp model/api/cube.cpp model/api/sync.cpp model/api/tensor.cpp model/api/vector.cpp
+  model/cost.cpp model/device.cpp model/flags.cpp model/hazard.cpp model/program.cpp model/recorder.cpp
+  model/scheduler.cpp model/shadow.cpp model/timeline.cpp)
 set(host
-  ../api/ascend_trial.cpp ../api/ascend_tuner.cpp backend.cpp host/runtime.cpp model/profile.cpp model/simulation.cpp)
+  ../api/ascend_trial.cpp ../api/ascend_tuner.cpp backend.cpp host/runtime.cpp host/staging.cpp model/profile.cpp
+  model/simulation.cpp)
 
 add_library(fourstroke_ascend OBJECT ${planner} ${model} ${host} model/kernels.cpp)
 fourstroke_internal(fourstroke_ascend)

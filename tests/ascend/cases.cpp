@@ -1,5 +1,7 @@
 #include "cases.h"
 
+#include "plan/ascend/checklist.h"
+
 namespace fourstroke::ascend {
 namespace {
 
@@ -12,23 +14,57 @@ std::string list(const std::vector<model::Hazard>& hazards) {
 }  // namespace
 
 std::string Case::text() const {
-  std::string text =
-      concat(chip, " seed ", seed, ": batch ", batch, ", heads ", heads, "/", kv_heads, ", ", q_len, " x ", kv_len,
-             ", widths ", dim, "/", v_dim, ", ", name_of(dtype), causal ? ", causal" : "");
+  std::string text = concat(chip, " seed ", seed, ": batch ", batch, ", heads ", heads, "/", kv_heads, ", ", q_len,
+                            " x ", kv_len, ", widths ", dim, "/", v_dim, ", ", name_of(dtype), causal ? ", causal" : "",
+                            ", ", name_of(numbers), latent ? ", latent" : "");
   for (const auto& [name, value] : set) text += concat(" ", name, "=", value);
   return text;
 }
 
 Problem Case::problem() const {
-  const auto shaped = [&](int64_t tokens, int64_t count, int64_t width) {
-    if (layout == Layout::bhsd) return Tensor(nullptr, dtype, {batch, count, tokens, width});
-    return Tensor(nullptr, dtype, {batch, tokens, count, width});
+  Options options{.layout = layout, .scale = scale, .causal = causal, .window = window, .keep_first = keep_first};
+  const auto list = [](const std::vector<int64_t>& values) {
+    return values.empty() ? std::nullopt : std::optional(Tensor(values.data(), DType::int64, {std::ssize(values)}));
   };
-  Options options{.layout = layout, .scale = scale, .causal = causal};
   if (q_offset) options.q_offset = *q_offset;
-  if (!kv_lens.empty()) options.kv_lens = Tensor(kv_lens.data(), DType::int64, {batch});
-  return make_problem(shaped(q_len, heads, dim), shaped(kv_len, kv_heads, dim), shaped(kv_len, kv_heads, v_dim),
-                      options);
+  if (quantized_output) options.out_format = Format::mxfp8;
+  options.kv_lens = list(kv_lens);
+  options.cu_seqlens_q = list(cu_seqlens_q);
+  options.cu_seqlens_k = list(cu_seqlens_k);
+  if (page_size != 0) options.block_table = Tensor(block_table.data(), DType::int64, {batch, kv_len / page_size});
+  if (!block_mask.empty()) {
+    const int64_t rows = ceil_div(q_len, block_size.rows), keys = ceil_div(kv_len, block_size.keys);
+    options.block_mask =
+        Tensor(block_mask.data(), DType::boolean, {batch, std::ssize(block_mask) / batch / rows / keys, rows, keys});
+    options.block_size = block_size;
+  }
+
+  const auto operand = [&](Role role, Layout order, const Shape& shape, bool columns) -> Operand {
+    if (numbers == Numbers::plain || (numbers == Numbers::antiquant && role == Role::q))
+      return Tensor(placeholder(shape, dtype));
+    Quantization how{numbers == Numbers::mxfp8 ? Format::mxfp8 : Format::int8};
+    if (columns) how.granularity = Granularity::channel;
+    Quantized codes = describe_quantized(shape, dtype, how, role, order);
+    if (codes.scales) codes.scales->data = this;  // Never read, but it must not be null.
+    return codes;
+  };
+  const Layout order = kv_layout(options);
+  const auto stored = [&](int64_t width) {
+    return page_size != 0 ? heads_shape(order, std::ssize(block_table), page_size, kv_heads, width)
+                          : heads_shape(order, batch, kv_len, kv_heads, width);
+  };
+  Problem problem = make_problem(operand(Role::q, layout, heads_shape(layout, batch, q_len, heads, dim), false),
+                                 operand(Role::k, order, stored(dim), key_columns),
+                                 operand(Role::v, order, stored(v_dim), value_columns), options);
+  problem.v_is_view_of_k = latent;
+  return problem;
+}
+
+void expect_clean(const Case& setup) {
+  const Trial trial = setup.trial();
+  const Outcome outcome = trial.run();
+  EXPECT_TRUE(clean(outcome)) << setup.text();
+  EXPECT_EQ(outcome.simulation.statistics.full_barriers, planned_barriers(trial.plan.tiling)) << setup.text();
 }
 
 testing::AssertionResult found(const Outcome& outcome, model::HazardKind kind, const std::string& place) {
@@ -41,7 +77,8 @@ testing::AssertionResult found(const Outcome& outcome, model::HazardKind kind, c
 
 testing::AssertionResult clean(const Outcome& outcome) {
   if (!outcome.simulation.hazards.empty()) return testing::AssertionFailure() << list(outcome.simulation.hazards);
-  if (outcome.accurate() && outcome.error <= 2 * outcome.rounding) return testing::AssertionSuccess();
+  if (outcome.accurate() && outcome.error <= 2 * outcome.rounding + outcome.allowance)
+    return testing::AssertionSuccess();
   return testing::AssertionFailure() << "error " << outcome.error << ", rounding " << outcome.rounding << ", lse error "
                                      << outcome.lse_error;
 }

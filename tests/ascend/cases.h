@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "api/ascend_trial.h"
 
 namespace fourstroke::ascend {
@@ -16,6 +18,18 @@ struct Case {
   std::vector<int64_t> kv_lens{};
   std::optional<int64_t> q_offset{};
   std::optional<double> scale{};
+  Window window{};
+  int64_t keep_first = 0;
+  bool latent = false;
+  Numbers numbers = Numbers::plain;
+  bool key_columns = false, value_columns = false, quantized_output = false;
+  /// A problem points into these, so the case must outlive it.
+  std::vector<uint8_t> block_mask{};  ///< [batch, heads or 1, row blocks, key blocks]
+  BlockSize block_size{};
+  std::vector<int64_t> block_table{};  ///< [batch, kv_len / page_size]
+  int64_t page_size = 0;
+  std::vector<int64_t> cu_seqlens_q{},
+      cu_seqlens_k{};  ///< For Layout::thd, in which q_len and kv_len count all tokens.
   Overrides set{};
   uint32_t seed = 1;
 
@@ -26,9 +40,19 @@ struct Case {
   [[nodiscard]] Trial trial() const { return {problem(), target(), set, seed}; }
 };
 
+/// Seeded draws.
+struct Dice {
+  std::mt19937 random;
+
+  int64_t between(int64_t low, int64_t high) { return low + static_cast<int64_t>(random() % (high - low + 1)); }
+  bool one_in(int64_t n) { return between(1, n) == 1; }
+};
+
 /// A hazard of this kind, in a buffer or flag whose name holds `place`.
 testing::AssertionResult found(const Outcome& outcome, model::HazardKind kind, const std::string& place = "");
-/// No hazard, and at most twice the error of rounding.
+/// No hazard, and at most twice the error of rounding, plus what the kernel quantizes on purpose.
 testing::AssertionResult clean(const Outcome& outcome);
+/// That, with as many full barriers as planned.
+void expect_clean(const Case& setup);
 
 }  // namespace fourstroke::ascend

@@ -1,18 +1,8 @@
 // The shipped kernel on the model: right values and no hazard.
-#include <random>
-
 #include "cases.h"
-#include "plan/ascend/checklist.h"
 
 namespace fourstroke::ascend {
 namespace {
-
-void expect_clean(const Case& setup) {
-  const Trial trial = setup.trial();
-  const Outcome outcome = trial.run();
-  EXPECT_TRUE(clean(outcome)) << setup.text();
-  EXPECT_EQ(outcome.simulation.statistics.full_barriers, planned_barriers(trial.plan.tiling)) << setup.text();
-}
 
 /// Chip, hand-off, place of O_acc, stages, PRELOAD_N.
 using Pipeline = std::tuple<std::pair<std::string, std::string>, std::string, int, int>;
@@ -47,29 +37,26 @@ TEST_P(EveryPipeline, SeveralTasksACoreWithSeveralTilesEach) {
 }
 
 Case random_case(uint32_t seed) {
-  std::mt19937 random(seed);
-  const auto between = [&](int64_t low, int64_t high) {
-    return low + static_cast<int64_t>(random() % (high - low + 1));
-  };
-  const auto one_in = [&](int64_t n) { return between(1, n) == 1; };
-  Case c{.batch = between(1, 3), .kv_heads = between(1, 2), .seed = seed};
-  const int64_t group = between(1, 7);
+  Dice dice{std::mt19937(seed)};
+  Case c{.batch = dice.between(1, 3), .kv_heads = dice.between(1, 2), .seed = seed};
+  const int64_t group = dice.between(1, 7);
   c.heads = c.kv_heads * group;
-  c.q_len = one_in(4) ? 1 : between(2, 40);
-  c.kv_len = one_in(4) ? between(1, 40) : between(41, 400);
-  c.dim = between(1, 80);
-  c.v_dim = between(c.q_len == 1 ? 40 : 10, 80);  // Enough elements for the error to be a stable statistic.
-  c.dtype = one_in(2) ? DType::float16 : DType::bfloat16;
-  c.layout = one_in(2) ? Layout::bshd : Layout::bhsd;
-  c.causal = one_in(2);
-  if (one_in(2))
-    std::generate_n(std::back_inserter(c.kv_lens), c.batch, [&] { return one_in(4) ? 0 : between(1, c.kv_len); });
-  if (one_in(5)) c.q_offset = between(-c.q_len, c.kv_len);
+  c.q_len = dice.one_in(4) ? 1 : dice.between(2, 40);
+  c.kv_len = dice.one_in(4) ? dice.between(1, 40) : dice.between(41, 400);
+  c.dim = dice.between(1, 80);
+  c.v_dim = dice.between(c.q_len == 1 ? 40 : 10, 80);  // Enough elements for the error to be a stable statistic.
+  c.dtype = dice.one_in(2) ? DType::float16 : DType::bfloat16;
+  c.layout = dice.one_in(2) ? Layout::bshd : Layout::bhsd;
+  c.causal = dice.one_in(2);
+  if (dice.one_in(2))
+    std::generate_n(std::back_inserter(c.kv_lens), c.batch,
+                    [&] { return dice.one_in(4) ? 0 : dice.between(1, c.kv_len); });
+  if (dice.one_in(5)) c.q_offset = dice.between(-c.q_len, c.kv_len);
   const auto maybe_set = [&](const char* name, int64_t step, int64_t most) {
-    if (one_in(2)) c.set[name] = concat(step * between(1, most));
+    if (dice.one_in(2)) c.set[name] = concat(step * dice.between(1, most));
   };
-  c.set["block_kv"] = one_in(3) ? "128" : "64";
-  c.set["cores_used"] = concat(between(1, 4));
+  c.set["block_kv"] = dice.one_in(3) ? "128" : "64";
+  c.set["cores_used"] = concat(dice.between(1, 4));
   maybe_set("block_q", 1, 17);
   maybe_set("heads_per_task", 1, group);
   maybe_set("k_base", 16, 4);

@@ -17,7 +17,7 @@ using OnChip = kernel::KernelTraits<kernel::Arch3510, half, true>;
 
 /// Two tasks of five tiles on one core, with rows for both vector cores.
 Case long_run(Overrides set = {}, const char* chip = "950pr") {
-  set.insert({{"block_q", "12"}, {"block_kv", "64"}, {"cores_used", "1"}, {"preload", "2"}});
+  set.insert({{"block_q", "12"}, {"block_kv", "64"}, {"cores_used", "1"}, {"preload", "2"}, {"score_slots", "2"}, {"pv_slots", "2"}});
   return {.chip = chip, .kv_len = 300, .set = set};
 }
 
@@ -26,6 +26,7 @@ using Tampering = std::function<void(Tile&, TilingData&, bool in_v2)>;
 
 template <class Traits>
 struct TamperedVectorBlock {
+  void v0(const Tile& tile) { block.v0(tile); }
   void v1(Tile tile) {
     tamper(tile, tiling, false);
     block.v1(tile);
@@ -47,7 +48,8 @@ Trial planted(
     const Case& setup, const Tampering& tamper = [](Tile&, TilingData&, bool) {}) {
   Trial trial = setup.trial();
   trial.kernels.attention = [tamper](TilingData tiling, const DeviceTensors& at) {
-    const kernel::Arguments arguments{at.q, at.k, at.v, at.sequences, at.pages, at.block_mask, at.out, at.lse, at.workspace};
+    const kernel::Arguments arguments{at.q,      at.k,   at.v,          at.sequences, at.pages,    at.block_mask,
+                                      at.scales, at.out, at.out_scales, at.lse,       at.workspace};
     if ASCEND_IS_AIC {
       kernel::CubeBlock<CubeTraits> cube(tiling, arguments, 0);
       kernel::DummyVectorBlock vector;

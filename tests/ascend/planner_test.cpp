@@ -59,7 +59,7 @@ TEST(AscendPlanner, PrefillMergesTheGroupAndStaysOnChip) {
 TEST(AscendPlanner, DecodeIsBoundByMemoryAndSplitsOnlyToFillCores) {
   const KernelPlan many = decode(16).plan();
   EXPECT_STREQ(many.roofline.regime(), "memory");
-  EXPECT_NEAR(many.roofline.estimated_us(), 16.0 * 8 * 8192 * 512 / 1.6e6, 1);
+  EXPECT_NEAR(many.roofline.hbm_us, 16.0 * 8 * 8192 * 512 / 1.6e6, 1);
   EXPECT_EQ(many.design.kv_splits, 1);
   EXPECT_EQ(decode(1).plan().design.kv_splits, 4);
 }
@@ -83,7 +83,7 @@ TEST(AscendPlanner, HeadsShrinkToTheLargestLegalCountNotToOne) {
 TEST(AscendPlanner, WorkspaceFollowsTheCoresUsed) {
   const uint64_t one =
       prefill({{"cores_used", "1"}, {"block_q", "32"}, {"block_kv", "128"}}, "910b2").plan().workspace_bytes();
-  EXPECT_EQ(one, 128 * 128 * (2 * 4 + 4 * 2 + 2 * 4));
+  EXPECT_EQ(one, 128 * 128 * (4 * 4 + 4 * 2 + 4 * 4));
   EXPECT_EQ(prefill({{"block_q", "32"}, {"block_kv", "128"}}, "910b2").plan().workspace_bytes(), 24 * one);
   EXPECT_EQ((Case{.chip = "910b2", .q_len = 1}.plan().design.cores_used), 1);
 }
@@ -92,7 +92,7 @@ TEST(AscendPlanner, ZigzagEvensOutCausalTasks) {
   const auto spread = [](const char* balance) {
     const Case setup = prefill({{"balance", balance}, {"block_q", "32"}, {"block_kv", "128"}});
     const TilingData tiling = setup.plan().tiling;
-    const std::vector<uint64_t> tiles = count_tiles(tiling, HostTables(setup.problem(), tiling));
+    const std::vector<uint64_t> tiles = count_tiles(tiling, HostTables(setup.problem(), tiling)).tiles;
     EXPECT_EQ(std::accumulate(tiles.begin(), tiles.end(), uint64_t{0}), 32 * 64 * 65 / 2);
     return *std::max_element(tiles.begin(), tiles.end()) - *std::min_element(tiles.begin(), tiles.end());
   };
@@ -138,6 +138,11 @@ TEST(AscendPlanner, DefaultPlansOfAnySizeFitAndPassTheChecklist) {
     setup.dim = size(8);
     setup.v_dim = size(8);
     setup.causal = random() % 2 == 0;
+    if (round % 5 == 0) setup.window = {size(14), 0};
+    if (round % 7 == 0) setup.dim = 576, setup.v_dim = 512, setup.latent = true;
+    if (round % 11 == 0) setup.dim = 1024, setup.v_dim = size(10), setup.latent = false;
+    if (round % 4 == 0) setup.numbers = round % 8 == 0 ? Numbers::antiquant : Numbers::int8;
+    if (round % 12 == 1 && !setup.latent) setup.numbers = Numbers::mxfp8;
     const KernelPlan plan = setup.plan();
     EXPECT_EQ(failed_checks(plan), std::set<std::string>()) << setup.text();
     EXPECT_GT(plan.roofline.estimated_us(), 0) << setup.text();
@@ -148,10 +153,10 @@ TEST(AscendChecklist, EveryCheckCanFail) {
   using Damage = void (*)(KernelPlan&);
   const std::map<std::string, Damage> damages{
       {"I1", [](KernelPlan& p) { p.tiling.schedule.v2_before_v1 = true; }},
-      {"I2", [](KernelPlan& p) { p.design.heads_per_task = 1; }},
+      {"I2", [](KernelPlan& p) { p.pinned.heads_per_task = p.design.heads_per_task = 1, p.design.block_q = 16; }},
       {"I3", [](KernelPlan& p) { p.tiling.layout.row_sum.slots = 1; }},
       {"I4", [](KernelPlan& p) { p.tiling.kv_splits = 2; }},
-      {"I5", [](KernelPlan& p) { p.workload.dtype = DType::boolean; }},
+      {"I5", [](KernelPlan& p) { p.tiling.numbers = Numbers::mxfp8; }},
       {"O1", [](KernelPlan& p) { p.tiling.schedule.c2_lag = 0; }},
       {"O2", [](KernelPlan& p) { p.tiling.layout.rescale.slots = 1; }},
       {"O3", [](KernelPlan& p) { p.tiling.schedule.v2_lag = kTileRing; }},
@@ -161,8 +166,8 @@ TEST(AscendChecklist, EveryCheckCanFail) {
       {"O7", [](KernelPlan& p) { p.tiling.layout.scores.slots = 16; }},
       {"O13", [](KernelPlan& p) { p.tiling.layout.weights.memory = Memory::l1; }},
       {"O14", [](KernelPlan& p) { p.tiling.layout.outbox.slots = 0; }},
-      {"O15", [](KernelPlan& p) { p.design.heads_per_task = 1; }},
-      {"O16", [](KernelPlan& p) { p.workload.dtype = DType::boolean; }},
+      {"O15", [](KernelPlan& p) { p.pinned.heads_per_task = p.design.heads_per_task = 1, p.design.block_q = 16; }},
+      {"O16", [](KernelPlan& p) { p.tiling.k_base = 4096; }},
       {"1", [](KernelPlan& p) { p.tiling.layout.left.slots = 9; }},
       {"2", [](KernelPlan& p) { p.tiling.layout.weights.slots = 2; }},
       {"3", [](KernelPlan& p) { p.tiling.schedule.v1_lag = 4; }},
@@ -179,6 +184,37 @@ TEST(AscendChecklist, EveryCheckCanFail) {
   const KernelPlan sound = prefill({}, "910b2").plan();
   EXPECT_EQ(failed_checks(sound), std::set<std::string>());
   for (const Check& check : run_checklist(sound, find_limits(sound))) {
+    KernelPlan plan = sound;
+    damages.at(check.id)(plan);
+    EXPECT_EQ(failed_checks(plan).count(check.id), 1) << check.id;
+  }
+}
+
+TEST(AscendChecklist, EveryCheckOfAVariantCanFail) {
+  using Damage = void (*)(KernelPlan&);
+  const std::map<std::string, Damage> damages{
+      {"M1", [](KernelPlan& p) { p.tiling.latent = false; }},
+      {"M2", [](KernelPlan& p) { p.tiling.padded_v_dim = 640; }},
+      {"M3", [](KernelPlan& p) { p.tiling.layout.accumulator.slot_bytes /= 2; }},
+      {"M4", [](KernelPlan& p) { p.tiling.k_base = 1024; }},
+      {"M5", [](KernelPlan& p) { p.tiling.layout.keys_values.slots = 1; }},
+      {"M6", [](KernelPlan& p) { p.tiling.layout.rescale.slot_bytes /= 8; }},
+      {"Q1", [](KernelPlan& p) { p.tiling.scales.key_columns.slots = 1; }},
+      {"Q2", [](KernelPlan& p) { p.tiling.scales.tiles /= 2; }},
+      {"Q3", [](KernelPlan& p) { p.tiling.padded_v_dim = 496; }},
+      {"Q4", [](KernelPlan& p) { p.tiling.layout.weight_steps.slots = 0; }},
+      {"Q5", [](KernelPlan& p) { p.tiling.k_base = 48; }},
+      {"S1", [](KernelPlan& p) { p.tiling.visibility.keep_first = 0; }},
+      {"S2", [](KernelPlan& p) { p.tiling.layout.rescale.slots = 1; }},
+      {"S3", [](KernelPlan& p) { p.tiling.layout.partial_lse.slots = 0; }},
+      {"S4", [](KernelPlan& p) { p.workload.visibility.block_rows = 8; }},
+      {"S5", [](KernelPlan& p) { p.tiling.block_kv = 48; }},
+  };
+  const KernelPlan sound = Case{.heads = 16, .q_len = 1, .kv_len = 8192, .dim = 576, .v_dim = 512, .window = {4000, 0}, .keep_first = 4,
+      .latent = true, .numbers = Numbers::int8, .quantized_output = true}.plan();
+  EXPECT_EQ(failed_checks(sound), std::set<std::string>());
+  EXPECT_EQ(variant_checks(sound).size(), damages.size());
+  for (const Check& check : variant_checks(sound)) {
     KernelPlan plan = sound;
     damages.at(check.id)(plan);
     EXPECT_EQ(failed_checks(plan).count(check.id), 1) << check.id;

@@ -56,16 +56,14 @@ def test_a_nan_reaches_the_rows_that_see_it_and_no_others():
 @pytest.mark.parametrize(
     "option",
     [
-        {"window": (2, 0)},
+        {"dropout_p": 0.5},
         {"chunk": 2},
         {"softcap": 5.0},
         {"mask": np.ones((4, 4), bool)},
         {"sinks": np.zeros(2, np.float32)},
         {"alibi_slopes": np.zeros(2, np.float32)},
         {"kv_starts": np.array([1])},
-        {"block_table": np.array([[0]])},
         {"indices": np.zeros((1, 4, 1), np.int32)},
-        {"block_mask": np.ones((1, 1), bool), "block_size": (4, 4)},
     ],
     ids=lambda option: next(iter(option)),
 )
@@ -128,7 +126,7 @@ def test_simulate_shows_why_two_slots_are_too_few_for_p(capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--target", "cpu"], "ascend-950pr"), (["--q-len", 131072], "too large"), (["--dtype", "float32"], "float16")],
+    [(["--target", "cpu"], "ascend-950pr"), (["--q-len", 131072, "--values"], "too large"), (["--dtype", "float32"], "float16")],
 )
 def test_simulate_refuses_bad_input(capsys, arguments, cause):
     code, out, error = command(capsys, "simulate", *arguments)

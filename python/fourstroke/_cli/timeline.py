@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 _CORES = {"AIC": "cube core", "AIV0": "vector core 0", "AIV1": "vector core 1"}
-_COLORS = {"C1": "#1f6fb2", "V1": "#e8883a", "C2": "#7fb8e0", "V2": "#3d9a50"}
+_COLORS = {"C1": "#1f6fb2", "V1": "#e8883a", "C2": "#7fb8e0", "V2": "#3d9a50", "V0": "#9467bd"}
 _PLOTTED_TILES = 14
 
 
@@ -76,7 +76,7 @@ def plot(outcome: dict[str, Any], path: Path) -> None:
     axes.set(xlim=(0, end / cycles_per_us), ylim=(2.6, -0.6), xlabel="microseconds", title=_title(outcome))
     axes.set_yticks(range(len(_CORES)), list(_CORES.values()))
     axes.spines[["top", "right"]].set_visible(False)
-    names = {"C1": "C1: QK\u1d40", "V1": "V1: softmax", "C2": "C2: PV", "V2": "V2: rescale and add"}
+    names = {"C1": "C1: QK\u1d40", "V1": "V1: softmax", "C2": "C2: PV", "V2": "V2: rescale and add", "V0": "V0: widen K, V"}
     drawn = {stroke for _, stroke, _ in strokes}
     handles = [Patch(color=color, label=names[stroke]) for stroke, color in _COLORS.items() if stroke in drawn]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(_COLORS), frameon=False)

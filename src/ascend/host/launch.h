@@ -7,7 +7,7 @@ namespace fourstroke::ascend {
 
 /// Addresses on the device.
 struct DeviceTensors {
-  uint8_t *q, *k, *v, *sequences, *pages, *block_mask, *out, *lse, *workspace;
+  uint8_t *q, *k, *v, *sequences, *pages, *block_mask, *scales, *out, *out_scales, *lse, *workspace;
 };
 
 /// Each is one build target of host/launch.asc. They queue attention and, after split-KV, combine on an aclrtStream.

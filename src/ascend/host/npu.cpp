@@ -56,6 +56,7 @@ class AclRuntime final : public Runtime {
 
   std::vector<uint8_t> download(const uint8_t* allocation, uint64_t bytes) override {
     std::vector<uint8_t> copy(bytes);
+    if (bytes == 0) return copy;
     check(aclrtMemcpy(copy.data(), bytes, allocation, bytes, ACL_MEMCPY_DEVICE_TO_HOST), "aclrtMemcpy");
     return copy;
   }

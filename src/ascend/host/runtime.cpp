@@ -1,5 +1,6 @@
 #include "ascend/host/runtime.h"
 
+#include "ascend/host/staging.h"
 #include "plan/ascend/report.h"
 
 namespace fourstroke::ascend {
@@ -25,6 +26,13 @@ std::vector<uint8_t> pack(const Heads& view, const Strides& dense, Range tokens)
     for (int64_t d = 0; d < view.width; ++d) std::memcpy(&bytes[(place + d) * size], row + d * view.dim_stride, size);
   });
   return bytes;
+}
+
+void unpack(const std::vector<uint8_t>& bytes, const Strides& dense, Range tokens, const MutableHeads& view) {
+  for_each_row(view, dense, tokens, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
+    for (int64_t d = 0; d < view.width; ++d)
+      write(view.row(batch, token, head) + d * view.dim_stride, bytes[place + d]);
+  });
 }
 
 /// The part of q's token axis that belongs to a sequence.
@@ -54,6 +62,16 @@ class AscendPlan final : public BackendPlan {
 
 }  // namespace
 
+TensorBytes::TensorBytes(const KernelPlan& plan) {
+  const Workload& workload = plan.workload;
+  q = workload.rows() * workload.head_dim * workload.operand_bytes();
+  k = workload.stored_rows() * workload.head_dim * workload.stored_bytes();
+  v = workload.stored_rows() * workload.v_head_dim * workload.stored_bytes();
+  out = workload.rows() * workload.v_head_dim * workload.out_bytes();
+  out_scales = workload.output == OutputType::mxfp8 ? workload.rows() * ceil_div(workload.v_head_dim, kMxBlock) : 0;
+  lse = workload.rows() * sizeof(float);
+}
+
 std::vector<int64_t> page_table(const Problem& problem) {
   if (!problem.block_table) return {};
   const int64_t pages = problem.kv_capacity / problem.page_size;
@@ -72,34 +90,42 @@ Results execute(Runtime& runtime, const KernelPlan& plan, const Problem& problem
   if (tiling.latent && !is_view_of(operands.v, operands.k)) {
     fail("v is a tensor of its own; expected a view of k, as when the plan was made");
   }
-  const uint64_t out_bytes = plan.workload.rows() * tiling.v_head_dim * kElementBytes;
-  const uint64_t lse_bytes = plan.workload.rows() * sizeof(float);
+  const TensorBytes bytes(plan);
   const Range keys{0, operands.k.tokens};
-  HostTables tables(problem, tiling);
+  const HostTables tables(problem, tiling);
   const DeviceTensors tensors{
       .q = runtime.upload("q", pack(operands.q, tiling.q, owned_tokens(problem, plan.workload))),
       .k = runtime.upload("k", pack(operands.k, tiling.k, keys)),
       .v = runtime.upload("v", pack(operands.v, tiling.v, tiling.latent ? Range{} : keys)),
-      .sequences = runtime.upload("sequences", bytes_of(tables.sequences)),
-      .pages = runtime.upload("pages", bytes_of(page_table(problem))),
-      .block_mask = runtime.upload("block_mask", std::move(tables.block_mask)),
-      .out = runtime.allocate("out", out_bytes),
-      .lse = runtime.allocate("lse", lse_bytes),
+      .sequences = runtime.upload("sequences", as_bytes(tables.sequences)),
+      .pages = runtime.upload("pages", as_bytes(page_table(problem))),
+      .block_mask = runtime.upload("block_mask", tables.block_mask),
+      .scales = runtime.upload("scales", stage_scales(plan, problem, operands, tables)),
+      .out = runtime.allocate("out", bytes.out),
+      .out_scales = runtime.allocate("out_scales", bytes.out_scales),
+      .lse = runtime.allocate("lse", bytes.lse),
       .workspace = runtime.allocate("workspace", plan.workspace_bytes())};
   runtime.launch(plan, tensors);
-  return {runtime.download(tensors.out, out_bytes), runtime.download(tensors.lse, lse_bytes)};
+  return {runtime.download(tensors.out, bytes.out), runtime.download(tensors.out_scales, bytes.out_scales),
+          runtime.download(tensors.lse, bytes.lse)};
 }
 
 void store(const Results& results, const KernelPlan& plan, const Problem& problem, const Operands& operands) {
   if (plan.tiling.tasks == 0) return;
-  const MutableHeads& out = operands.out;
+  const Output& out = operands.out;
   const Range tokens = owned_tokens(problem, plan.workload);
-  for_each_row(out, plan.tiling.out, tokens, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
-    for (int64_t d = 0; d < out.width; ++d) {
-      const double value = read_float(&results.out[(place + d) * kElementBytes], plan.workload.dtype);
-      write_float(out.row(batch, token, head) + d * out.dim_stride, out.dtype, value);
-    }
-  });
+  if (plan.tiling.output == OutputType::mxfp8) {
+    unpack(results.out, plan.tiling.out, tokens, out);
+    unpack(results.out_scales, plan.tiling.out_scales, tokens, out.scales);
+  } else {
+    const DType dtype = plan.workload.dtype;
+    for_each_row(out, plan.tiling.out, tokens, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
+      for (int64_t d = 0; d < out.width; ++d) {
+        const double value = read_float(&results.out[(place + d) * size_of(dtype)], dtype);
+        write_float(out.row(batch, token, head) + d * out.dim_stride, out.dtype, value);
+      }
+    });
+  }
   if (!operands.lse) return;
   for_each_row(out, plan.tiling.lse, tokens, [&](int64_t batch, int64_t token, int64_t head, uint64_t place) {
     std::memcpy(operands.lse.at(batch, head, token), &results.lse[place * sizeof(float)], sizeof(float));
@@ -110,7 +136,7 @@ Backend make_backend(BackendInfo info, const Chip& chip, AscendPlan::Run run) {
   const auto plan = [&chip, run](const Problem& problem, const Overrides& overrides, int /*workers*/) {
     return std::make_unique<AscendPlan>(make_plan(problem, chip, overrides), run);
   };
-  return {std::move(info), target_of(chip), refusal, plan};
+  return {std::move(info), target_of(chip), [&chip](const Problem& problem) { return refusal(problem, chip); }, plan};
 }
 
 }  // namespace fourstroke::ascend

@@ -21,14 +21,21 @@ class Runtime {
 
 /// Dense, with the strides of the tiling data.
 struct Results {
-  std::vector<uint8_t> out, lse;
+  std::vector<uint8_t> out, out_scales, lse;
 };
 
 template <class T>
-std::vector<uint8_t> bytes_of(const std::vector<T>& values) {
+std::vector<uint8_t> as_bytes(const std::vector<T>& values) {
   const auto* first = reinterpret_cast<const uint8_t*>(values.data());
   return {first, first + values.size() * sizeof(T)};
 }
+
+/// Of the device's copies.
+struct TensorBytes {
+  explicit TensorBytes(const KernelPlan& plan);
+
+  uint64_t q, k, v, out, out_scales, lse;
+};
 
 /// With only the entries that a valid key uses.
 std::vector<int64_t> page_table(const Problem& problem);

@@ -14,12 +14,14 @@ __aicore__ inline void run_pipeline(const TilingData& tiling, const Arguments& a
   TileStream stream(tiling, arguments, core);
   Tile tiles[kTileRing];
   uint64_t started = 0;
-  for (uint64_t loop = 0; loop <= started + schedule.v2_lag; ++loop) {
+  for (uint64_t loop = 0; loop <= started + schedule.v0_lead + schedule.v2_lag; ++loop) {
     // Before a stroke's first tile its number wraps around, which also puts it beyond `started`.
-    const uint64_t for_v1 = loop - schedule.v1_lag;
-    const uint64_t for_c2 = loop - schedule.c2_lag;
-    const uint64_t for_v2 = loop - schedule.v2_lag;
-    if (stream.next(tiles[loop % kTileRing])) cube.c1(tiles[started++ % kTileRing]);
+    const uint64_t for_c1 = loop - schedule.v0_lead;
+    const uint64_t for_v1 = for_c1 - schedule.v1_lag;
+    const uint64_t for_c2 = for_c1 - schedule.c2_lag;
+    const uint64_t for_v2 = for_c1 - schedule.v2_lag;
+    if (stream.next(tiles[loop % kTileRing])) vector.v0(tiles[started++ % kTileRing]);
+    if (for_c1 < started) cube.c1(tiles[for_c1 % kTileRing]);
     if (for_v2 < started && schedule.v2_before_v1) vector.v2(tiles[for_v2 % kTileRing]);
     if (for_v1 < started) vector.v1(tiles[for_v1 % kTileRing]);
     if (for_c2 < started) cube.c2(tiles[for_c2 % kTileRing]);
@@ -32,9 +34,11 @@ __aicore__ inline void run_pipeline(const TilingData& tiling, const Arguments& a
 
 /// Launched with tiling.cores blocks.
 template <class Traits>
-__global__ __mix__(1, 2) void attention(GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR sequences, GM_ADDR pages, GM_ADDR block_mask, GM_ADDR out, GM_ADDR lse, GM_ADDR workspace, TilingData tiling) {
+__global__ __mix__(1, 2) void attention(GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR sequences, GM_ADDR pages,
+                                        GM_ADDR block_mask, GM_ADDR scales, GM_ADDR out, GM_ADDR out_scales,
+                                        GM_ADDR lse, GM_ADDR workspace, TilingData tiling) {
   AscendC::InitSocState();
-  const Arguments arguments{q, k, v, sequences, pages, block_mask, out, lse, workspace};
+  const Arguments arguments{q, k, v, sequences, pages, block_mask, scales, out, out_scales, lse, workspace};
   const auto block = static_cast<uint32_t>(AscendC::GetBlockIdx());
   if ASCEND_IS_AIC {
     CubeBlock<Traits> cube(tiling, arguments, block);

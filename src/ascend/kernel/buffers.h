@@ -15,10 +15,10 @@ __aicore__ inline GlobalTensor<T> global_tensor(GM_ADDR address) {
 template <class T>
 __aicore__ inline GlobalTensor<T> workspace_slot(GM_ADDR workspace, const Buffer& buffer, uint64_t owner,
                                                  uint32_t slot = 0) {
-  GM_ADDR address = workspace + buffer.offset + (owner * buffer.slots + slot) * buffer.slot_bytes;
+  const uint64_t first = (buffer.offset + (owner * buffer.slots + slot) * buffer.slot_bytes) / sizeof(T);
   GlobalTensor<T> tensor;
-  tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(address), buffer.slot_bytes / sizeof(T));
-  return tensor;
+  tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(workspace), first + buffer.slot_bytes / sizeof(T));
+  return tensor[first];
 }
 
 template <class T, AscendC::TPosition kPosition = AscendC::TPosition::VECCALC>

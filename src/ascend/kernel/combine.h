@@ -5,7 +5,7 @@
 
 namespace fourstroke::ascend::kernel {
 
-template <class Traits>
+template <class Arch>
 class CombineBlock {
   static constexpr int32_t kStateCount = kCombineRows * kBlockFloats;
 
@@ -17,7 +17,10 @@ class CombineBlock {
         width_(tiling.padded_v_dim),
         inbox_ring_(layout_.combine_inbox.slots),
         outbox_ring_(layout_.combine_outbox.slots),
-        writer_(tiling, arguments, layout_.combine_outbox, layout_.combine_outbox_lse, outbox_ring_),
+        writer_(tiling, arguments,
+                {layout_.combine_outbox, layout_.combine_outbox_lse, layout_.combine_outbox_scales,
+                 layout_.combine_scratch},
+                outbox_ring_),
         out_(local_slot<float>(layout_.combine_out)),
         row_max_(local_slot<float>(layout_.combine_max)),
         row_sum_(local_slot<float>(layout_.combine_sum)) {}
@@ -84,17 +87,19 @@ class CombineBlock {
   uint32_t width_;
   InboundRing inbox_ring_;
   OutboundRing outbox_ring_;
-  ResultWriter<Traits> writer_;
+  ResultWriter<Arch> writer_;
   LocalTensor<float> out_, row_max_, row_sum_;
 };
 
 /// Launched with 2 * tiling.cores blocks, after attention() on the same stream. A second launch needs no barrier
 /// across all cores, which can deadlock when another stream holds some of them.
-template <class Traits>
-__global__ __vector__ void combine(GM_ADDR sequences, GM_ADDR out, GM_ADDR lse, GM_ADDR workspace, TilingData tiling) {
+template <class Arch>
+__global__ __vector__ void combine(GM_ADDR sequences, GM_ADDR out, GM_ADDR out_scales, GM_ADDR lse, GM_ADDR workspace,
+                                   TilingData tiling) {
   AscendC::InitSocState();
-  const Arguments arguments{nullptr, nullptr, nullptr, sequences, nullptr, nullptr, out, lse, workspace};
-  CombineBlock<Traits> block(tiling, arguments);
+  const Arguments arguments{nullptr, nullptr, nullptr,    sequences, nullptr,  nullptr,
+                            nullptr, out,     out_scales, lse,       workspace};
+  CombineBlock<Arch> block(tiling, arguments);
   const uint32_t chunks = pad(tiling.block_q * tiling.heads_per_task, kCombineRows) / kCombineRows;
   const uint64_t items = tiling.tasks / tiling.kv_splits * chunks;
   for (uint64_t item = AscendC::GetBlockIdx(); item < items; item += uint64_t{kVectorCores} * tiling.cores) {

@@ -1,17 +1,27 @@
 // Matrices from GM into L1, and their product through L0 in pieces of K_BASE by N_BASE.
 #pragma once
 
+#include <type_traits>
+
 #include "ascend/kernel/handoff.h"
 
 namespace fourstroke::ascend::kernel {
 
-/// A matrix in L1 in the NZ layout: strips of 16 columns, one after the other, each `rows` high.
+/// A matrix in L1 in the NZ layout: strips of 32 bytes, one after the other, each `rows` high.
 template <class T>
 struct NzMatrix {
-  LocalTensor<T> data;
-  uint32_t rows, columns;  ///< Multiples of 16.
+  static constexpr uint32_t kStrip = kBlockBytes / sizeof(T);
 
-  __aicore__ LocalTensor<T> at(uint32_t row, uint32_t column) const { return data[column * rows + row * kFractal]; }
+  LocalTensor<T> data;
+  uint32_t rows, columns;
+
+  __aicore__ LocalTensor<T> at(uint32_t row, uint32_t column) const { return data[column * rows + row * kStrip]; }
+};
+
+/// One side of a product. MX scales are a matrix of pairs, with a row for each 64 steps of the sum.
+template <class T>
+struct Factor : NzMatrix<T> {
+  NzMatrix<uint16_t> scales;
 };
 
 /// Fills rows [row, row + count) from rows that lie `stride` apart in GM. The copy pads `width` with zeros.
@@ -32,38 +42,68 @@ __aicore__ inline void load_rows(const NzMatrix<T>& target, uint32_t row, uint32
   }
 }
 
-/// What L1 held before may be NaN, and a weight of zero would not cancel it.
+/// Clears what lies beyond the loaded rows and width. What L1 held before may be NaN, which no zero would cancel.
 template <class T>
-__aicore__ inline void clear_rows_from(const NzMatrix<T>& matrix, uint32_t row) {
-  if (row == matrix.rows) return;
-  const AscendC::InitConstValueParams<uint16_t> zeros(matrix.columns / kFractal, matrix.rows - row, row, 0);
-  AscendC::Fill(matrix.at(row, 0).template ReinterpretCast<uint16_t>(), zeros);
+__aicore__ inline void clear_padding(const NzMatrix<T>& matrix, uint32_t rows, uint32_t width) {
+  constexpr uint32_t kStrip = NzMatrix<T>::kStrip;
+  const uint32_t columns = pad(width, kStrip);
+  if (rows < matrix.rows) {
+    const AscendC::InitConstValueParams<uint16_t> zeros(columns / kStrip, matrix.rows - rows, rows, 0);
+    AscendC::Fill(matrix.at(rows, 0).template ReinterpretCast<uint16_t>(), zeros);
+  }
+  if (columns < matrix.columns) {
+    const AscendC::InitConstValueParams<uint16_t> zeros((matrix.columns - columns) / kStrip, matrix.rows, 0, 0);
+    AscendC::Fill(matrix.at(0, columns).template ReinterpretCast<uint16_t>(), zeros);
+  }
 }
 
-/// Moves `rows` x `columns` of a matrix, from (row, column) on, into L0. The target holds its 16 x 16 fractals either
+/// Moves `rows` x `columns` of a matrix, from (row, column) on, into L0. The target holds its fractals either
 /// strip by strip, as L1 does, or band by band.
 enum class FractalOrder { strips, bands, bands_transposed };
 
-template <class Arch, FractalOrder kOrder, class T>
-__aicore__ inline void load_fractals(const LocalTensor<T>& target, const NzMatrix<T>& source, uint32_t row,
+template <class Traits, FractalOrder kOrder, class T>
+__aicore__ inline void load_fractals(const LocalTensor<T>& target, const Factor<T>& source, uint32_t row,
                                      uint32_t column, uint32_t rows, uint32_t columns) {
   constexpr bool kByStrips = kOrder == FractalOrder::strips;
-  if constexpr (Arch::kLoadsWholeMatrices) {
+  constexpr uint32_t kStrip = NzMatrix<T>::kStrip;
+  if constexpr (Traits::Arch::kLoadsWholeMatrices) {
     static_assert(kOrder != FractalOrder::bands, "this load changes the order only when it transposes");
     AscendC::LoadData2DParamsV2 params;
     params.mStep = rows / kFractal;
-    params.kStep = columns / kFractal;
+    params.kStep = columns / kStrip;
     params.srcStride = static_cast<int32_t>(source.rows / kFractal);
-    params.dstStride = kByStrips ? params.mStep : params.kStep;
+    params.dstStride = (kByStrips ? rows : columns) / kFractal;
     params.ifTranspose = !kByStrips;
-    AscendC::LoadData(target, source.at(row, column), params);
+    if constexpr (Traits::kMx) {
+      // The sum runs along the columns, or for V along the rows.
+      AscendC::LoadData2DMxParams scales;
+      scales.xStartPosition = (kByStrips ? row : column) / kFractal;
+      scales.yStartPosition = (kByStrips ? column : row) / kMxPair;
+      scales.xStep = params.dstStride;
+      scales.yStep = (kByStrips ? columns : rows) / kMxPair;
+      scales.srcStride = source.scales.rows;
+      scales.dstStride = scales.yStep;
+      AscendC::LoadData(target, source.at(row, column),
+                        source.scales.data.template ReinterpretCast<typename Traits::Arch::MxScale>(), params, scales);
+    } else {
+      AscendC::LoadData(target, source.at(row, column), params);
+    }
+  } else if constexpr (kOrder == FractalOrder::bands_transposed && sizeof(T) == 1) {
+    // Bytes are turned in squares of two fractals.
+    AscendC::LoadData2dTransposeParams params;
+    params.repeatTimes = columns / kStrip;
+    params.srcStride = source.rows / kStrip;
+    params.dstGap = 1;
+    for (uint32_t line = 0; line < rows; line += kStrip) {
+      AscendC::LoadDataWithTranspose(target[line * columns], source.at(row + line, column), params);
+    }
   } else {
     const uint32_t line_length = kByStrips ? rows : columns;
     AscendC::LoadData2DParams params;
-    params.repeatTimes = line_length / kFractal;
+    params.repeatTimes = line_length / (kByStrips ? kFractal : kStrip);
     params.srcStride = kByStrips ? 1 : source.rows / kFractal;
     params.ifTranspose = kOrder == FractalOrder::bands_transposed;
-    for (uint32_t line = 0; line < (kByStrips ? columns : rows); line += kFractal) {
+    for (uint32_t line = 0; line < (kByStrips ? columns : rows); line += kByStrips ? kStrip : kFractal) {
       const auto first = kByStrips ? source.at(row, column + line) : source.at(row + line, column);
       AscendC::LoadData(target[line * line_length], first, params);
     }
@@ -74,7 +114,8 @@ template <class Traits>
 class Matmul {
   using Arch = typename Traits::Arch;
   using Element = typename Traits::Element;
-  using Matrix = NzMatrix<Element>;
+  using Matrix = Factor<Element>;
+  using Sum = std::conditional_t<Traits::kIntegers, int32_t, float>;
   /// L0A is NZ on the 950 and ZZ on the 910B.
   static constexpr FractalOrder kLeftOrder = Arch::kLoadsWholeMatrices ? FractalOrder::strips : FractalOrder::bands;
 
@@ -88,7 +129,7 @@ class Matmul {
     const uint32_t width = kTransposeRight ? right.rows : right.columns;
     for (uint32_t column = 0; column < width; column += tiling_.n_base) {
       const uint32_t columns = least(tiling_.n_base, width - column);
-      const auto result = local_slot<float, AscendC::TPosition::CO1>(tiling_.layout.results, result_ring_.claim());
+      const auto result = local_slot<Sum, AscendC::TPosition::CO1>(tiling_.layout.results, result_ring_.claim());
       for (uint32_t inner = 0; inner < left.columns; inner += tiling_.k_base) {
         accumulate<kTransposeRight>(result, left, right, column, columns, inner);
       }
@@ -105,18 +146,18 @@ class Matmul {
 
  private:
   template <bool kTransposeRight>
-  __aicore__ void accumulate(const LocalTensor<float>& result, const Matrix& left, const Matrix& right, uint32_t column,
+  __aicore__ void accumulate(const LocalTensor<Sum>& result, const Matrix& left, const Matrix& right, uint32_t column,
                              uint32_t columns, uint32_t inner) {
     const uint32_t depth = least(tiling_.k_base, left.columns - inner);
     const uint32_t slot = operand_ring_.claim();
     const auto a = local_slot<Element, AscendC::TPosition::A2>(tiling_.layout.left, slot);
     const auto b = local_slot<Element, AscendC::TPosition::B2>(tiling_.layout.right, slot);
-    load_fractals<Arch, kLeftOrder>(a, left, 0, inner, left.rows, depth);
+    load_fractals<Traits, kLeftOrder>(a, left, 0, inner, left.rows, depth);
     // L0B is ZN, the NZ layout of the transpose. So K goes in as it is, and V is turned on the way.
     if constexpr (kTransposeRight) {
-      load_fractals<Arch, FractalOrder::strips>(b, right, column, inner, columns, depth);
+      load_fractals<Traits, FractalOrder::strips>(b, right, column, inner, columns, depth);
     } else {
-      load_fractals<Arch, FractalOrder::bands_transposed>(b, right, inner, column, depth, columns);
+      load_fractals<Traits, FractalOrder::bands_transposed>(b, right, inner, column, depth, columns);
     }
     operand_ring_.hand_over();
 
@@ -127,7 +168,11 @@ class Matmul {
     params.n = columns;
     params.k = depth;
     params.cmatrixInitVal = inner == 0;
-    AscendC::Mmad(result, a, b, params);
+    if constexpr (Traits::kMx) {
+      AscendC::MmadMx(result, a, b, params);
+    } else {
+      AscendC::Mmad(result, a, b, params);
+    }
     operand_ring_.release();
   }
 

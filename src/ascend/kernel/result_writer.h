@@ -1,35 +1,42 @@
 // Finished rows on their way out: the one division by the sum, the lse, and the copies to GM.
 #pragma once
 
+#include "ascend/kernel/mx_quantizer.h"
 #include "ascend/kernel/softmax.h"
 
 namespace fourstroke::ascend::kernel {
 
-template <class Traits>
-class ResultWriter {
-  using Element = typename Traits::Element;
+/// The first three rotate together.
+struct Outboxes {
+  const Buffer &values, &lse, &scales, &scratch;
+};
 
+/// The type of the output is a run-time choice: it matters once a task.
+template <class Arch>
+class ResultWriter {
  public:
-  __aicore__ ResultWriter(const TilingData& tiling, const Arguments& arguments, const Buffer& outbox,
-                          const Buffer& outbox_lse, OutboundRing& ring)
-      : tiling_(tiling),
-        arguments_(arguments),
-        outbox_(outbox),
-        outbox_lse_(outbox_lse),
-        ring_(ring),
-        width_(tiling.padded_v_dim) {}
+  __aicore__ ResultWriter(const TilingData& tiling, const Arguments& arguments, const Outboxes& outboxes,
+                          OutboundRing& ring)
+      : tiling_(tiling), arguments_(arguments), outboxes_(outboxes), ring_(ring), width_(tiling.padded_v_dim) {}
 
   __aicore__ void write_output(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
                                const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
-    const auto out = local_slot<Element, kOutbound>(outbox_, ring_.claim());
-    normalize(sums, sums, row_max, row_sum, chunk.rows);
-    AscendC::Cast(out, sums, AscendC::RoundMode::CAST_RINT, chunk.rows * width_);
+    ring_.claim();
+    const OutputType type = tiling_.output;
+    const uint32_t count = chunk.rows * width_;
+    normalize(type == OutputType::float32 ? outbox<float>() : sums, sums, row_max, row_sum, chunk.rows);
+    if (type == OutputType::float16) AscendC::Cast(outbox<half>(), sums, AscendC::RoundMode::CAST_RINT, count);
+    if (type == OutputType::bfloat16) AscendC::Cast(outbox<bfloat16_t>(), sums, AscendC::RoundMode::CAST_RINT, count);
+    if constexpr (Arch::kHasMx) {
+      if (type == OutputType::mxfp8) quantize(sums, least(chunk.rows, task.rows - chunk.row));
+    }
     store(task, chunk);
   }
 
-  /// For a task without a visible key.
+  /// For a task without a visible key. Zero bytes are zeros in every type.
   __aicore__ void write_empty_output(const Task& task, const Chunk& chunk) {
-    clear(chunk.rows, sizeof(Element));
+    clear(chunk.rows, bytes_of(tiling_.output));
+    if (tiling_.output == OutputType::mxfp8) clear_bytes(scales(), chunk.rows * kBlockBytes);
     store(task, chunk);
   }
 
@@ -37,7 +44,8 @@ class ResultWriter {
   /// -inf, and so no weight.
   __aicore__ void write_partial(const Task& task, const Chunk& chunk, const LocalTensor<float>& sums,
                                 const LocalTensor<float>& row_max, const LocalTensor<float>& row_sum) {
-    normalize(local_slot<float, kOutbound>(outbox_, ring_.claim()), sums, row_max, row_sum, chunk.rows);
+    ring_.claim();
+    normalize(outbox<float>(), sums, row_max, row_sum, chunk.rows);
     store_partial(task, chunk);
   }
 
@@ -47,7 +55,27 @@ class ResultWriter {
   }
 
  private:
-  __aicore__ LocalTensor<float> lse() const { return local_slot<float, kOutbound>(outbox_lse_, ring_.slot()); }
+  template <class T>
+  __aicore__ LocalTensor<T> outbox() const {
+    return local_slot<T, kOutbound>(outboxes_.values, ring_.slot());
+  }
+  __aicore__ LocalTensor<float> lse() const { return local_slot<float, kOutbound>(outboxes_.lse, ring_.slot()); }
+  __aicore__ LocalTensor<uint8_t> scales() const {
+    return local_slot<uint8_t, kOutbound>(outboxes_.scales, ring_.slot());
+  }
+
+  /// A row's scales take a block, which is how the copy to GM wants them.
+  __aicore__ void quantize(const LocalTensor<float>& values, uint32_t rows) {
+    const auto magnitudes = local_slot<float>(outboxes_.scratch);
+    const ScaleOrder by_rows{kBlockBytes, 2, kCombineRows * kBlockBytes};
+    for (uint32_t row = 0; row < rows; row += kCombineRows) {
+      vector_barrier();
+      AscendC::Abs(magnitudes, values[row * width_], elements(kCombineRows, width_));
+      quantize_to_mx(outbox<typename Arch::Fp8>()[row * width_], scales()[row * kBlockBytes],
+                     {values[row * width_], magnitudes, kCombineRows, width_, tiling_.v_head_dim}, by_rows,
+                     magnitudes[kCombineRows * width_]);
+    }
+  }
 
   /// A row that has seen only hidden keys has uniform weights, not zero ones, but its maximum gives it away. It gets a
   /// factor of 0 in place of 1 / sum. Any other sum is at least 1: the largest score contributes exp(0).
@@ -74,14 +102,14 @@ class ResultWriter {
   }
 
   __aicore__ void clear(uint32_t rows, uint32_t element_bytes) {
-    const auto out = local_slot<uint16_t, kOutbound>(outbox_, ring_.claim());
-    AscendC::Duplicate(out, uint16_t{0}, elements(rows, width_ * element_bytes / 2));
+    ring_.claim();
+    clear_bytes(outbox<uint8_t>(), rows * width_ * element_bytes);
     AscendC::Duplicate(lse(), -__builtin_huge_valf(), elements(rows, kBlockFloats));
   }
 
   __aicore__ void store_partial(const Task& task, const Chunk& chunk) {
     ring_.hand_over();
-    const auto out = local_slot<float, kOutbound>(outbox_, ring_.slot());
+    const auto out = outbox<float>();
     const auto partial_out = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_out, task.index);
     const auto partial_lse = workspace_slot<float>(arguments_.workspace, tiling_.layout.partial_lse, task.index);
     AscendC::DataCopy(partial_out[chunk.row * width_], out, flat_copy<float>(chunk.rows * width_));
@@ -93,32 +121,44 @@ class ResultWriter {
   __aicore__ void store(const Task& task, const Chunk& chunk) {
     vector_barrier();
     ring_.hand_over();
-    const auto out = local_slot<Element, kOutbound>(outbox_, ring_.slot());
+    const uint32_t size = bytes_of(tiling_.output);
     const uint32_t end_row = least(chunk.row + chunk.rows, task.rows);
     for (uint32_t row = chunk.row; row < end_row;) {
       const Run run = run_at(tiling_, task, row, end_row);
-      store_run(arguments_.out, tiling_.out, task, run, out[(row - chunk.row) * width_], tiling_.v_head_dim);
-      store_run(arguments_.lse, tiling_.lse, task, run, lse()[(row - chunk.row) * kBlockFloats], 1);
+      const uint32_t local_row = row - chunk.row;
+      store_run(arguments_.out, tiling_.out, task, run, outbox<uint8_t>()[local_row * width_ * size],
+                {tiling_.v_head_dim, width_, size});
+      store_run(arguments_.lse, tiling_.lse, task, run,
+                lse()[local_row * kBlockFloats].template ReinterpretCast<uint8_t>(), {1, kBlockFloats, sizeof(float)});
+      if (tiling_.output == OutputType::mxfp8) {
+        store_run(arguments_.out_scales, tiling_.out_scales, task, run, scales()[local_row * kBlockBytes],
+                  {width_ / kMxBlock, kBlockBytes, 1});
+      }
       row += run.rows;
     }
     ring_.release();
   }
 
-  /// Rows in UB are padded to whole blocks, which is how this copy reads them.
-  template <class T>
+  /// In elements of `size` bytes.
+  struct RowShape {
+    uint32_t width, padded_width, size;
+  };
+
   __aicore__ static void store_run(GM_ADDR tensor, const Strides& strides, const Task& task, const Run& run,
-                                   const LocalTensor<T>& source, uint32_t width) {
+                                   const LocalTensor<uint8_t>& source, const RowShape& shape) {
     AscendC::DataCopyExtParams params;
     params.blockCount = run.rows;
-    params.blockLen = width * sizeof(T);
-    params.dstStride = static_cast<uint32_t>((run.stride(strides) - width) * sizeof(T));
-    AscendC::DataCopyPad(global_tensor<T>(tensor)[offset_of(strides, task.batch, run.head, run.token)], source, params);
+    params.blockLen = shape.width * shape.size;
+    params.srcStride = (shape.padded_width - shape.width) * shape.size / kBlockBytes;
+    params.dstStride = static_cast<uint32_t>((run.stride(strides) - shape.width) * shape.size);
+    AscendC::DataCopyPad(
+        global_tensor<uint8_t>(tensor)[offset_of(strides, task.batch, run.head, run.token) * shape.size], source,
+        params);
   }
 
   const TilingData& tiling_;
   const Arguments& arguments_;
-  const Buffer& outbox_;
-  const Buffer& outbox_lse_;
+  Outboxes outboxes_;
   OutboundRing& ring_;
   uint32_t width_;
 };

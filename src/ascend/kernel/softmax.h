@@ -41,11 +41,12 @@ __aicore__ inline void softmax_step(const LocalTensor<float>& scores, const Soft
 }
 
 /// Turns scores into exp(score - max), in place. A task's first tile starts the state and yields no rescale factor.
-__aicore__ inline void online_softmax(const LocalTensor<float>& scores, const TilingData& tiling, const Mask& mask, const Tile& tile,
-                                      const Chunk& chunk) {
+template <bool kAlreadyScaled>
+__aicore__ inline void online_softmax(const LocalTensor<float>& scores, const TilingData& tiling, const Mask& mask,
+                                      const Tile& tile, const Chunk& chunk) {
   const uint32_t width = tile.padded_keys();
   const SoftmaxState state = state_of(tiling.layout, tile, chunk);
-  AscendC::Muls(scores, scores, tiling.scale, elements(chunk.rows, width));
+  if constexpr (!kAlreadyScaled) AscendC::Muls(scores, scores, tiling.scale, elements(chunk.rows, width));
   vector_barrier();
   mask.apply(scores, tile, chunk);
   vector_barrier();

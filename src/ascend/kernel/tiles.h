@@ -9,11 +9,12 @@ namespace fourstroke::ascend::kernel {
 struct Tile {
   Task task;
   uint32_t first_key = 0, keys = 0;
+  uint32_t padded_rows = 0;
   bool first = false, last = false;  ///< Of its task.
   uint32_t state_slot = 0;           ///< Of the running max and sum. Advances with each task: the method's mloop.
   uint32_t rescale_slot = 0;         ///< Advances with each tile: the method's loop.
+  uint32_t widened_slot = 0;         ///< Likewise.
 
-  __aicore__ uint32_t padded_rows() const { return pad(task.rows, kFractal); }
   __aicore__ uint32_t padded_keys() const { return pad(keys, kLanes); }
 };
 
@@ -52,6 +53,7 @@ class TileStream {
       if (index >= tiling_.tasks) return false;
       ++round_;
       task = read_task(tiling_, tables_, index);
+      tile_.padded_rows = pad(task.rows, tiling_.row_step);
       upcoming_ = next_live_tile(tiling_, tables_, task, task.first_tile);
     }
     KeyRange keys;
@@ -64,6 +66,7 @@ class TileStream {
     tile_.last = upcoming_ == task.end_tile;
     tile = tile_;
     tile_.rescale_slot = next_slot(tile_.rescale_slot, tiling_.layout.rescale.slots);
+    tile_.widened_slot = next_slot(tile_.widened_slot, tiling_.layout.widened.slots);
     if (tile_.last) tile_.state_slot = next_slot(tile_.state_slot, tiling_.layout.row_max.slots);
     return true;
   }
@@ -76,6 +79,27 @@ class TileStream {
   uint32_t upcoming_ = 0;  ///< Looking one live tile ahead tells which is the last.
   Tile tile_;
 };
+
+/// Whose slots of the staged scales belong to a task's rows, to its KV head, and to a tile.
+__aicore__ inline uint64_t row_owner(const TilingData& tiling, const Task& task) {
+  return task.index / tiling.kv_splits;
+}
+
+__aicore__ inline uint64_t head_owner(const TilingData& tiling, const Task& task) {
+  return uint64_t{task.batch} * tiling.kv_heads + task.kv_head;
+}
+
+__aicore__ inline uint64_t tile_owner(const TilingData& tiling, const Tile& tile) {
+  return head_owner(tiling, tile.task) * tiling.scales.tiles + tile.first_key / tiling.block_kv;
+}
+
+/// Where V0 leaves a tile's K, and after it V.
+template <class T>
+__aicore__ inline GlobalTensor<T> widened_tile(const TilingData& tiling, GM_ADDR workspace, uint32_t core,
+                                               const Tile& tile, bool values) {
+  return workspace_slot<T>(workspace, tiling.layout.widened, core,
+                           tile.widened_slot)[values ? tiling.block_kv * tiling.padded_dim : 0];
+}
 
 /// Keys that lie evenly spaced in K or V: as many as are wanted, or the rest of a page.
 struct KeyRun {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "ascend/kernel/accumulator.h"
+#include "ascend/kernel/int8_scales.h"
 #include "ascend/kernel/result_writer.h"
+#include "ascend/kernel/widener.h"
 
 namespace fourstroke::ascend::kernel {
 
@@ -18,33 +20,53 @@ class VectorBlock {
         core_(core),
         half_(half),
         inbox_ring_(layout_.inbox.slots),
+        side_ring_(layout_.side_inbox.slots,
+                   static_cast<int32_t>(layout_.inbox.slots + layout_.accumulator_inbox.slots)),
         outbox_ring_(layout_.outbox.slots),
         scores_(score_route(tiling, workspace_, core), layout_.inbox, inbox_ring_),
         products_(product_route(tiling, workspace_, core), layout_.inbox, inbox_ring_),
         mask_(tiling, arguments),
         accumulator_(tiling, workspace_, core, outbox_ring_),
-        writer_(tiling, arguments, layout_.outbox, layout_.outbox_lse, outbox_ring_) {}
+        scales_(tiling, arguments.scales, side_ring_),
+        widener_(tiling, arguments, core, side_ring_, outbox_ring_),
+        writer_(tiling, arguments, {layout_.outbox, layout_.outbox_lse, layout_.outbox_scales, layout_.softmax_scratch},
+                outbox_ring_) {}
+
+  /// Only AntiQuant has work here.
+  __aicore__ void v0([[maybe_unused]] const Tile& tile) {
+    if constexpr (Traits::kWidens) {
+      if (tile.keys == 0) return;
+      widener_.widen(tile, half_, false);
+      if (!tiling_.latent) widener_.widen(tile, half_, true);
+      AscendC::CrossCoreSetFlag<Traits::Arch::kSyncMode, PIPE_MTE3>(kWidenedReady);
+    }
+  }
 
   /// A core that holds only padding rows still keeps step and signals: the cube core waits for both.
   __aicore__ void v1(const Tile& tile) {
     if (tile.keys == 0) return;
     const uint32_t width = tile.padded_keys();
+    const uint32_t rows = tile.padded_rows / kVectorCores;
+    const bool scales = Traits::kScaled && is_real(tile, chunk_at(tile, 0));
+    if (scales) scales_.begin_v1(tile, {half_ * rows, 0, rows});
     scores_.begin_tile();
     for (Chunk chunk = chunk_at(tile, 0); chunk.rows > 0; chunk = chunk_after(tile, chunk)) {
       const bool real = is_real(tile, chunk);
       const auto scores = scores_.open(chunk, width, real);
-      if (real) online_softmax(scores, tiling_, mask_, tile, chunk);
+      if (real && Traits::kScaled) scales_.scale_scores(scores, tile, chunk);
+      if (real) online_softmax<Traits::kScaled>(scores, tiling_, mask_, tile, chunk);
       const auto weights = local_slot<Element, kOutbound>(layout_.outbox, outbox_ring_.claim());
       if (real) {
-        AscendC::Cast(weights, scores, AscendC::RoundMode::CAST_RINT, chunk.rows * width);
+        encode_weights(weights, scores, tile, chunk);
       } else {
-        AscendC::Duplicate(weights.template ReinterpretCast<uint16_t>(), uint16_t{0}, elements(chunk.rows, width));
+        clear_weights(weights, chunk.rows * width);
       }
       scores_.close();
       outbox_ring_.hand_over();
       send_weights(weights, tile, chunk);
       outbox_ring_.release();
     }
+    if (scales) scales_.end_v1();
     scores_.end_tile();
     AscendC::CrossCoreSetFlag<Traits::Arch::kSyncMode, PIPE_MTE3>(kWeightsReady);
     weight_slot_ = next_slot(weight_slot_, layout_.weights.slots);
@@ -59,13 +81,14 @@ class VectorBlock {
 
   __aicore__ void drain() {
     inbox_ring_.drain();
+    side_ring_.drain();
     outbox_ring_.drain();
     accumulator_.drain();
   }
 
  private:
   __aicore__ Chunk chunk_at(const Tile& tile, uint32_t local_row) const {
-    const uint32_t rows = tile.padded_rows() / kVectorCores;
+    const uint32_t rows = tile.padded_rows / kVectorCores;
     return {half_ * rows + local_row, local_row, least(tiling_.chunk_rows, rows - local_row)};
   }
 
@@ -78,14 +101,51 @@ class VectorBlock {
     return chunk.rows > 0 && chunk.row < tile.task.rows;
   }
 
+  __aicore__ LocalTensor<uint8_t> outgoing_scales() const {
+    return local_slot<uint8_t, kOutbound>(layout_.outbox_scales, outbox_ring_.slot());
+  }
+
+  /// The row sums were taken before this rounding.
+  __aicore__ void encode_weights(const LocalTensor<Element>& weights, const LocalTensor<float>& exact, const Tile& tile,
+                                 const Chunk& chunk) {
+    const uint32_t width = tile.padded_keys();
+    if constexpr (Traits::kMx) {
+      const ScaleOrder by_pairs{2, 2 * chunk.rows, chunk.rows * width / kMxBlock};
+      quantize_to_mx(weights, outgoing_scales(), {exact, exact, chunk.rows, width, width}, by_pairs,
+                     local_slot<float>(layout_.softmax_scratch));
+    } else if constexpr (Traits::kScaled) {
+      scales_.encode_weights(weights, exact, tile, chunk);
+    } else {
+      AscendC::Cast(weights, exact, AscendC::RoundMode::CAST_RINT, chunk.rows * width);
+    }
+  }
+
+  __aicore__ void clear_weights(const LocalTensor<Element>& weights, uint32_t count) {
+    clear_bytes(weights, count * sizeof(Element));
+    if constexpr (Traits::kMx) clear_bytes(outgoing_scales(), count / kMxBlock);
+  }
+
+  /// In L1 a fractal of scales is 16 rows by one pair, and the fractals of the same rows follow each other.
+  __aicore__ void send_scales(const Tile& tile, const Chunk& chunk) {
+    const uint32_t pairs = tile.padded_keys() / kMxPair;
+    const auto target = local_slot<uint8_t, AscendC::TPosition::A1>(layout_.weight_scales, weight_slot_);
+    for (uint32_t pair = 0; pair < pairs; ++pair) {
+      AscendC::DataCopy(target[(chunk.row / kFractal * pairs + pair) * kBlockBytes],
+                        outgoing_scales()[pair * 2 * chunk.rows],
+                        row_copy<uint8_t>(chunk.rows / kFractal, kBlockBytes, kBlockBytes, pairs * kBlockBytes));
+    }
+  }
+
   __aicore__ void send_weights(const LocalTensor<Element>& weights, const Tile& tile, const Chunk& chunk) {
     const uint32_t width = tile.padded_keys();
+    if constexpr (Traits::kMx) send_scales(tile, chunk);
     if constexpr (Traits::kOnChip) {
+      constexpr uint32_t kStrip = kBlockBytes / sizeof(Element);
       // Copying strip by strip turns the rows into the NZ layout.
       const auto target = local_slot<Element, AscendC::TPosition::A1>(layout_.weights, weight_slot_);
-      for (uint32_t column = 0; column < width; column += kFractal) {
-        AscendC::DataCopy(target[column * tile.padded_rows() + chunk.row * kFractal], weights[column],
-                          row_copy<Element>(chunk.rows, kFractal, width, kFractal));
+      for (uint32_t column = 0; column < width; column += kStrip) {
+        AscendC::DataCopy(target[column * tile.padded_rows + chunk.row * kStrip], weights[column],
+                          row_copy<Element>(chunk.rows, kStrip, width, kStrip));
       }
     } else {
       const auto target = workspace_slot<Element>(workspace_, layout_.weights, core_, weight_slot_);
@@ -98,8 +158,10 @@ class VectorBlock {
     accumulator_.begin_tile(tile);
     for (Chunk chunk = chunk_at(tile, 0); is_real(tile, chunk); chunk = chunk_after(tile, chunk)) {
       const auto products = products_.open(chunk, tiling_.padded_v_dim);
+      if constexpr (Traits::kScaled) scales_.scale_products(products, tile, chunk);
       accumulator_.add(products, tile, chunk);
       if (tile.last) {
+        if constexpr (Traits::kScaled) scales_.scale_sums(products, tile.task, chunk);
         const SoftmaxState state = state_of(layout_, tile, chunk);
         if (tiling_.kv_splits == 1) {
           writer_.write_output(tile.task, chunk, products, state.row_max, state.row_sum);
@@ -126,17 +188,20 @@ class VectorBlock {
   const BufferLayout& layout_;
   GM_ADDR workspace_;
   uint32_t core_, half_;
-  InboundRing inbox_ring_;
+  InboundRing inbox_ring_, side_ring_;
   OutboundRing outbox_ring_;
   Receiver<Traits> scores_, products_;
   Mask mask_;
   Accumulator accumulator_;
-  ResultWriter<Traits> writer_;
+  Int8Scales<Traits> scales_;
+  Widener<Traits> widener_;
+  ResultWriter<typename Traits::Arch> writer_;
   uint32_t weight_slot_ = 0;
 };
 
 /// Stands in on the cube core.
 struct DummyVectorBlock {
+  __aicore__ void v0(const Tile& /*tile*/) {}
   __aicore__ void v1(const Tile& /*tile*/) {}
   __aicore__ void v2(const Tile& /*tile*/) {}
   __aicore__ void drain() {}

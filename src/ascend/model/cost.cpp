@@ -23,7 +23,7 @@ Cost copy_cost(const Instruction& instruction) {
   const double bytes = bytes_of(source);
   for (const Storage* storage : {source.storage, target.storage}) {
     if (storage->memory != Memory::gm) continue;
-    return {static_cast<float>(bytes / kGmBytesPerCycle), kLatencyCycles,
+    return {static_cast<float>(bytes / kGmBytesPerCycle), kLatencyCycles, static_cast<float>(bytes),
             static_cast<float>(bytes * storage->l2_miss_rate)};
   }
   double rate = kDirectBytesPerCycle;
@@ -34,15 +34,15 @@ Cost copy_cost(const Instruction& instruction) {
 
 }  // namespace
 
-Cost cost_of(const Chip& chip, const Instruction& instruction, double effort) {
+Cost cost_of(const Instruction& instruction, Effort effort) {
   if (instruction.action != Action::work) return {};
   switch (instruction.pipe) {
     case Pipe::scalar:
       return {kScalarLoadCycles};
     case Pipe::matrix:
-      return {static_cast<float>(kCubeStartCycles + effort)};
+      return {static_cast<float>(kCubeStartCycles + effort.passes)};
     case Pipe::vector:
-      return {static_cast<float>(effort * (kVectorStartCycles + repeats_of(instruction) * chip.repeat_cycles))};
+      return {static_cast<float>(effort.starts * kVectorStartCycles + effort.passes * repeats_of(instruction) * kRepeatCycles)};
     default:
       return copy_cost(instruction);
   }

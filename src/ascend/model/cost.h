@@ -5,7 +5,11 @@
 
 namespace fourstroke::ascend::model {
 
-/// `effort` is the cycles of a matrix product, or the passes that a vector instruction makes over its operands.
-Cost cost_of(const Chip& chip, const Instruction& instruction, double effort);
+struct Effort {
+  double passes = 1;  ///< Of a vector instruction over its operands; for a matrix product, its cycles.
+  double starts = 1;  ///< The vector instructions that it is made of.
+};
+
+Cost cost_of(const Instruction& instruction, Effort effort);
 
 }  // namespace fourstroke::ascend::model

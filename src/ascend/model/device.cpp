@@ -10,8 +10,11 @@ namespace fourstroke::ascend::model {
 
 Device::Device(const Chip& chip, std::optional<Sample> sample) : chip_(chip), sample_(sample) {
   for (const Memory memory : {Memory::l1, Memory::l0a, Memory::l0b, Memory::l0c, Memory::ub, Memory::ub}) {
-    locals_.push_back({name_of(memory), memory, std::vector<uint8_t>(sample ? 0 : chip.capacity(memory)), false, chip.capacity(memory)});
+    locals_.push_back({name_of(memory), memory, std::vector<uint8_t>(sample ? 0 : chip.capacity(memory)), false,
+                       chip.capacity(memory)});
   }
+  for (const char* name : {"L0A_MX", "L0B_MX"})
+    locals_.push_back({name, Memory::l1, std::vector<uint8_t>(chip.capacity(Memory::l0a) / 16)});
 }
 
 uint8_t* Device::upload(const std::string& name, std::vector<uint8_t> bytes) {
@@ -59,7 +62,9 @@ std::optional<size_t> Device::record(const Launch& launch, uint32_t group, const
 
 LaunchTiming Device::launch(const Launch& launch, const std::function<void()>& kernel) {
   if (launch.groups > chip_.cores) fail("the launch has ", launch.groups, " core groups; the chip has ", chip_.cores);
-  Performance performance{.launch = ++launches_, .hbm_bytes_per_cycle = chip_.hbm_gb_per_s / chip_.gigahertz / launch.sharers};
+  Performance performance{.launch = ++launches_,
+                          .bandwidth = {kL2BytesPerCycle * chip_.cores / launch.sharers,
+                                        chip_.hbm_gb_per_s / chip_.gigahertz / launch.sharers}};
   // A later launch would read what the groups outside the sample have written.
   if (sample_) performance.checked_instructions = launches_ == 1 ? sample_->checked_instructions : 0;
   LaunchTiming slowest;
@@ -68,7 +73,7 @@ LaunchTiming Device::launch(const Launch& launch, const std::function<void()>& k
     for (Storage& storage : locals_) {
       std::fill(storage.bytes.begin(), storage.bytes.end(), Storage::kPoison);
       storage.shadow.clear();
-      storage.labels = launch.labels;
+      if (storage.name == name_of(storage.memory)) storage.labels = launch.labels;
     }
     GroupProgram programs;
     performance.group = group;
@@ -80,7 +85,8 @@ LaunchTiming Device::launch(const Launch& launch, const std::function<void()>& k
     }
     std::optional<Timing> timing = play(programs, performance, log_);
     hung_ = !timing;
-    if (timing && timing->cycles >= slowest.timing.cycles) slowest = {group, std::move(*timing), performance.whole_tiles};
+    if (timing && timing->cycles >= slowest.timing.cycles)
+      slowest = {group, std::move(*timing), performance.whole_tiles};
   }
   return slowest;
 }

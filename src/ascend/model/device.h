@@ -12,7 +12,7 @@ struct Launch {
   uint32_t groups = 1;
   bool with_cube = true;  ///< __mix__(1, 2); otherwise __vector__, with two blocks to a group.
   std::vector<Label> labels{};
-  double sharers = groups;  ///< How many groups as busy as the busiest would draw on HBM as all of them do.
+  double sharers = groups;  ///< How many groups as busy as the busiest would draw on L2 and HBM as all of them do.
 };
 
 /// A run without values. It plays one group, and of that only as much as its limits allow.
@@ -33,7 +33,7 @@ struct LaunchTiming {
 
 struct Statistics {
   uint64_t instructions = 0;
-  uint64_t cut_programs = 0;  ///< By the end of a sample.
+  uint64_t cut_programs = 0;   ///< By the end of a sample.
   uint64_t full_barriers = 0;  ///< PipeBarrier<PIPE_ALL>
 };
 
@@ -67,12 +67,14 @@ class Device {
   Storage* storage_at(const uint8_t* address);
   /// The cube core's addresses in UB mean the first vector core's.
   Storage& local(Memory memory, int core);
+  /// L0A_MX or L0B_MX. They are addressed in blocks, as L1 is.
+  Storage& mx_scales(Memory operands) { return locals_.at(locals_.size() - (operands == Memory::l0a ? 2 : 1)); }
   HazardLog& log() { return log_; }
 
  private:
   /// The whole tiles, if a sample cut it short.
   std::optional<size_t> record(const Launch& launch, uint32_t group, const std::function<void()>& kernel,
- GroupProgram& programs);
+                               GroupProgram& programs);
 
   const Chip& chip_;
   std::optional<Sample> sample_;

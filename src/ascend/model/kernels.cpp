@@ -11,10 +11,11 @@ struct Collector {
   template <class Traits>
   void launch() const {
     kernels.attention = [](const TilingData& tiling, const DeviceTensors& at) {
-      kernel::attention<Traits>(at.q, at.k, at.v, at.sequences, at.pages, at.block_mask, at.out, at.lse, at.workspace, tiling);
+      kernel::attention<Traits>(at.q, at.k, at.v, at.sequences, at.pages, at.block_mask, at.scales, at.out,
+                                at.out_scales, at.lse, at.workspace, tiling);
     };
     kernels.combine = [](const TilingData& tiling, const DeviceTensors& at) {
-      kernel::combine<Traits>(at.sequences, at.out, at.lse, at.workspace, tiling);
+      kernel::combine<typename Traits::Arch>(at.sequences, at.out, at.out_scales, at.lse, at.workspace, tiling);
     };
   }
 };

@@ -4,7 +4,7 @@ namespace fourstroke::ascend::model {
 namespace {
 
 struct FlagMeaning {
-  const char* stroke;   ///< That sets it.
+  const char* stroke;  ///< That sets it.
   const char* awaited;
 };
 
@@ -20,6 +20,8 @@ FlagMeaning meaning_of(uint8_t flag) {
       return {"C2", "PV from C2"};
     case kProductsFree:
       return {"V2", "a free PV slot"};
+    case kWidenedReady:
+      return {"V0", "K and V from V0"};
     default:
       return {"other", "another flag"};
   }
@@ -56,18 +58,21 @@ std::string percent(double share) { return concat(std::lround(100 * share), "%")
 std::string bottleneck(const KernelPlan& plan, const Simulation& simulation, double memory_share) {
   const Timing& timing = simulation.attention.timing;
   if (timing.cycles == 0) return "Nothing ran to its end.";
-  if (simulation.estimated_us < 2 * kLaunchUs) return concat("The launch takes ", percent(kLaunchUs / simulation.estimated_us), " of the time.");
+  if (simulation.estimated_us < 2 * kLaunchUs)
+    return concat("The launch takes ", percent(kLaunchUs / simulation.estimated_us), " of the time.");
   constexpr double kSaturated = 0.8;
   if (memory_share > kSaturated) return concat("HBM runs at ", percent(memory_share), " of its bandwidth.");
   const auto lane = static_cast<int>(std::max_element(timing.busy.begin(), timing.busy.end()) - timing.busy.begin());
   const double busy = timing.busy.at(lane) / timing.cycles;
-  std::string text = concat(core_of(lane), " ", name_of(pipe_of(lane)), " (", job_of(lane / kPipes, pipe_of(lane)), ") is busy ", percent(busy), " of the time");
+  std::string text = concat(core_of(lane), " ", name_of(pipe_of(lane)), " (", job_of(lane / kPipes, pipe_of(lane)),
+                            ") is busy ", percent(busy), " of the time");
   if (busy < kSaturated) {
     const auto& stalls = timing.stalls.at(lane);
     const auto cause = static_cast<int>(std::max_element(stalls.begin(), stalls.end()) - stalls.begin());
     text = concat("No pipe is saturated: ", text, ", and waits longest for ", cause_of(lane, cause));
   }
-  if (plan.tiling.cores < plan.chip.cores) text += concat("; ", plan.tiling.cores, " of ", plan.chip.cores, " cores work");
+  if (plan.tiling.cores < plan.chip.cores)
+    text += concat("; ", plan.tiling.cores, " of ", plan.chip.cores, " cores work");
   return text + ".";
 }
 
@@ -81,10 +86,14 @@ void add_profile(JsonObject& json, const KernelPlan& plan, const Simulation& sim
     if (timing.busy.at(lane) == 0) continue;
     JsonObject stalls;
     for (int cause = 0; cause < kCauses; ++cause) {
-      if (const double stalled = timing.stalls.at(lane).at(cause); stalled > 0) stalls.add(cause_of(lane, cause), stalled / cycles);
+      if (const double stalled = timing.stalls.at(lane).at(cause); stalled > 0)
+        stalls.add(cause_of(lane, cause), stalled / cycles);
     }
     pipes.emplace_back().add("core", core_of(lane)).add("pipe", name_of(pipe_of(lane)));
-    pipes.back().add("job", job_of(lane / kPipes, pipe_of(lane))).add("utilization", timing.busy.at(lane) / cycles).add("stalls", stalls);
+    pipes.back()
+        .add("job", job_of(lane / kPipes, pipe_of(lane)))
+        .add("utilization", timing.busy.at(lane) / cycles)
+        .add("stalls", stalls);
   }
   const double us = std::max(simulation.estimated_us, kLaunchUs);
   const double memory_share = plan.roofline.hbm_bytes / (us * plan.chip.hbm_gb_per_s * 1e3);
@@ -101,7 +110,10 @@ JsonObject timeline_of(const KernelPlan& plan, const Simulation& simulation) {
     spans.back().add("stroke", meaning_of(span.flag).stroke).add("tile", span.tile);
     spans.back().add("begin", std::lround(span.begin)).add("end", std::lround(span.end));
   }
-  return JsonObject().add("group", simulation.attention.group).add("cycles_per_us", plan.chip.cycles_per_us()).add("spans", spans);
+  return JsonObject()
+      .add("group", simulation.attention.group)
+      .add("cycles_per_us", plan.chip.cycles_per_us())
+      .add("spans", spans);
 }
 
 }  // namespace fourstroke::ascend::model

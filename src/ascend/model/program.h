@@ -55,8 +55,9 @@ struct Signal {
 enum class Action : uint8_t { work, set, wait, barrier };
 
 struct Cost {
-  float cycles = 0;     ///< For which it holds its pipe.
-  float latency = 0;    ///< From then until its result can be used.
+  float cycles = 0;   ///< For which it holds its pipe.
+  float latency = 0;  ///< From then until its result can be used.
+  float l2_bytes = 0;
   float hbm_bytes = 0;  ///< What misses L2.
 };
 
@@ -68,7 +69,7 @@ struct Instruction {
   Signal signal{};
   bool completes_in_order = false;  ///< The next instruction of its pipe sees its result without a barrier.
   Cost cost{};
-  std::vector<Access> accesses{};   ///< Reads first.
+  std::vector<Access> accesses{};  ///< Reads first.
   std::function<void()> compute{};
 };
 

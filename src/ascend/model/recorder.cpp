@@ -1,7 +1,5 @@
 #include "ascend/model/recorder.h"
 
-#include "ascend/model/cost.h"
-
 namespace fourstroke::ascend::model {
 namespace {
 
@@ -115,7 +113,7 @@ void Call::reject(HazardKind kind, const std::string& message) {
 
 void Call::issue() {
   if (!valid_) return;
-  instruction_.cost = cost_of(chip(), instruction_, effort_);
+  instruction_.cost = cost_of(instruction_, effort_);
   recorder_.add(std::move(instruction_));
 }
 

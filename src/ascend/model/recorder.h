@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ascend/model/api/tensor.h"
+#include "ascend/model/cost.h"
 #include "ascend/model/device.h"
 #include "core/error.h"
 
@@ -53,8 +54,7 @@ class Call {
   void require_direct_paths(const char* feature);
 
   [[nodiscard]] bool valid() const { return valid_; }
-  /// See cost_of().
-  void takes(double effort) { effort_ = effort; }
+  void takes(Effort effort) { effort_ = effort; }
   void issue();
 
   template <class Compute>
@@ -70,7 +70,7 @@ class Call {
   Recorder& recorder_;
   Instruction instruction_;
   Address subject_;
-  double effort_ = 1;
+  Effort effort_;
   bool valid_ = true;
 };
 

@@ -18,7 +18,11 @@ std::string describe(const Conflict& conflict, const Access& access, const Visit
 class Scheduler {
  public:
   Scheduler(const GroupProgram& programs, const Performance& performance, HazardLog& log)
-      : programs_(programs), performance_(performance), log_(log), flags_(log), timeline_(programs, performance.hbm_bytes_per_cycle) {}
+      : programs_(programs),
+        performance_(performance),
+        log_(log),
+        flags_(log),
+        timeline_(programs, performance.bandwidth) {}
 
   std::optional<Timing> run() {
     for (bool moved = true; moved;) {
@@ -55,7 +59,8 @@ class Scheduler {
   }
 
   [[nodiscard]] Visit next_visit(int lane, const Instruction& instruction) const {
-    return {instruction.name, instruction.site, performance_.launch, performance_.group, lanes_.at(lane).started + 1, lane};
+    return {
+        instruction.name, instruction.site, performance_.launch, performance_.group, lanes_.at(lane).started + 1, lane};
   }
 
   /// The scalar unit queues instructions in program order, until one stalls the whole core.
@@ -68,7 +73,8 @@ class Scheduler {
     for (; next < program.size(); ++next) {
       const Instruction& instruction = program[next];
       if (instruction.pipe != Pipe::scalar && instruction.pipe != Pipe::all) {
-        lanes_.at(lane_of(core, instruction.pipe)).queue.push_back({&instruction, fences.size() - 1, timeline_.issue(core)});
+        lanes_.at(lane_of(core, instruction.pipe))
+            .queue.push_back({&instruction, fences.size() - 1, timeline_.issue(core)});
         continue;
       }
       if (!(instruction.pipe == Pipe::all ? try_drain(core) : try_execute(scalar, instruction))) break;
@@ -108,7 +114,8 @@ class Scheduler {
       timeline_.wait(index, signal, *stamp);
     }
     ++lane.started;
-    if (instruction.action == Action::set) flags_.set(signal, visit, when_finished(index), timeline_.set(index, signal));
+    if (instruction.action == Action::set)
+      flags_.set(signal, visit, when_finished(index), timeline_.set(index, signal));
     if (instruction.action == Action::work) timeline_.work(index, instruction);
     if (executed_++ < performance_.checked_instructions) {
       for (const Access& access : instruction.accesses) check(access, visit, lane.known);

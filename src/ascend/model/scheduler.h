@@ -7,7 +7,7 @@ namespace fourstroke::ascend::model {
 
 struct Performance {
   uint32_t launch = 0, group = 0;
-  double hbm_bytes_per_cycle = 1;
+  Bandwidth bandwidth{};
   uint64_t checked_instructions = UINT64_MAX;  ///< After so many, accesses are no longer judged.
   /// For programs whose recording was cut short: they are bound to get stuck, but only after this many tiles.
   std::optional<size_t> whole_tiles{};

@@ -44,7 +44,8 @@ std::optional<Conflict> Shadow::touch(const Access& access, const Visit& visit, 
   Extent extent = access.extent;
   if (extent.stride == extent.bytes) extent = {extent.bytes * extent.count};
   Inspection inspection(visit, clock);
-  const Write written{visit, ++writes_, access.use == Use::write ? extent.bytes * extent.count : 0, access.use == Use::patch};
+  const Write written{visit, ++writes_, access.use == Use::write ? extent.bytes * extent.count : 0,
+                      access.use == Use::patch};
   for (uint64_t run = 0; run < extent.count; ++run) {
     const uint64_t begin = access.offset + run * extent.stride;
     if (access.use == Use::read) {

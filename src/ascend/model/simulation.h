@@ -26,7 +26,7 @@ struct Simulation {
 Simulation simulate(const KernelPlan& plan, const Problem& problem, const Operands& operands, const Kernels& kernels,
                     const Interceptor& interceptor = {});
 
-/// Without values: plays the group with the most tiles. If that takes more than `instructions` a core, the rest of its
+/// Without values: plays the group with the most work. If that takes more than `instructions` a core, the rest of its
 /// tiles are taken to go at the same pace.
 Simulation sample(const KernelPlan& plan, const Problem& problem, uint64_t instructions, uint64_t checked_instructions);
 

@@ -19,7 +19,7 @@ struct Storage {
   std::string name;
   Memory memory = Memory::gm;
   std::vector<uint8_t> bytes;
-  bool input = false;  ///< Filled by the host and never written, so it needs no history.
+  bool input = false;            ///< Filled by the host and never written, so it needs no history.
   uint64_t size = bytes.size();  ///< Larger than `bytes` in a run without values.
   double l2_miss_rate = 1;
   std::vector<Label> labels{};

@@ -18,8 +18,7 @@ bool ends_tile(const Instruction& instruction) {
   return sets_flag(instruction) && (instruction.signal.id == kProductsReady || instruction.signal.id == kProductsFree);
 }
 
-Timeline::Timeline(const GroupProgram& programs, double hbm_bytes_per_cycle)
-    : programs_(programs), hbm_bytes_per_cycle_(hbm_bytes_per_cycle) {
+Timeline::Timeline(const GroupProgram& programs, Bandwidth bandwidth) : programs_(programs), bandwidth_(bandwidth) {
   for (int core = 0; core < kCores; ++core) {
     const Program& program = programs.at(core);
     std::array<uint32_t, kSecondVectorCore> sets{};
@@ -43,9 +42,10 @@ void Timeline::work(int index, const Instruction& instruction) {
   Lane& lane = lanes_.at(index);
   const double begin = lane.free;
   lane.free += instruction.cost.cycles;
-  if (instruction.cost.hbm_bytes > 0) {
-    timing_.hbm_bytes += instruction.cost.hbm_bytes;
-    lane.free = std::max(lane.free, timing_.hbm_bytes / hbm_bytes_per_cycle_);
+  if (instruction.cost.l2_bytes > 0) {
+    l2_bytes_ += instruction.cost.l2_bytes;
+    hbm_bytes_ += instruction.cost.hbm_bytes;
+    lane.free = std::max({lane.free, l2_bytes_ / bandwidth_.l2, hbm_bytes_ / bandwidth_.hbm});
   }
   lane.done = std::max(lane.done, lane.free + instruction.cost.latency);
   timing_.busy.at(index) += lane.free - begin;

@@ -21,7 +21,6 @@ struct Span {
 
 struct Timing {
   double cycles = 0;
-  double hbm_bytes = 0;
   std::array<double, kLanesInGroup> busy{};
   std::array<std::array<double, kCauses>, kLanesInGroup> stalls{};
   std::vector<double> tile_ends;  ///< When the first vector core finished each V2.
@@ -38,11 +37,16 @@ struct Stamp {
   Cause stall_cause = kBusyPipe;
 };
 
+/// A core group's shares of what all groups draw on, in bytes a cycle.
+struct Bandwidth {
+  double l2 = 1, hbm = 1;
+};
+
 /// Each pipe runs its instructions in order, as soon as they are issued and their waits are over.
 class Timeline {
  public:
-  /// The group's copies may together run no further ahead than its share of HBM allows.
-  Timeline(const GroupProgram& programs, double hbm_bytes_per_cycle);
+  /// The group's copies may together run no further ahead than its bandwidth allows.
+  Timeline(const GroupProgram& programs, Bandwidth bandwidth);
 
   /// The time at which the core's scalar unit queues its next instruction.
   double issue(int core);
@@ -70,7 +74,8 @@ class Timeline {
   void trace(int lane, const Instruction& instruction, double begin, double end);
 
   const GroupProgram& programs_;
-  double hbm_bytes_per_cycle_;
+  Bandwidth bandwidth_;
+  double l2_bytes_ = 0, hbm_bytes_ = 0;
   std::array<std::vector<Stroke>, kCores> strokes_;
   std::array<Lane, kLanesInGroup> lanes_;
   Timing timing_;

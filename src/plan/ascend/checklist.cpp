@@ -32,7 +32,7 @@ class Checklist {
         {"I4", "one task walks the keys, or a combine follows", combines == (tiling_.kv_splits > 1),
          concat("kv_splits = ", tiling_.kv_splits, combines ? ", with" : ", without",
                 " partial results and a combine")},
-        unquantized("I5", "scales run along the reduction axis", "there are no scales"),
+        scale_axes(plan_, "I5"),
     };
   }
 
@@ -62,8 +62,8 @@ class Checklist {
         {"O6", "barrier positions listed", tiling_.cores <= plan_.chip.cores,
          concat("one as each core leaves a kernel: ", planned_barriers(tiling_), " on ", tiling_.cores, " groups"),
          "the count executed"},
-        {"O7", "flag ids and counts in range", most_pending <= 15 && kProductsFree <= 10,
-         concat("ids 0 to ", int{kProductsFree}, " of 0 to 10; at most ", most_pending, " of 15 sets pending"),
+        {"O7", "flag ids and counts in range", most_pending <= 15 && kWidenedReady <= 10,
+         concat("ids 0 to ", int{kWidenedReady}, " of 0 to 10; at most ", most_pending, " of 15 sets pending"),
          "that no flag is left set"},
     };
   }
@@ -75,13 +75,13 @@ class Checklist {
     return {
         {"O13", "three tiers of specialization", one_variant,
          concat("target: ", plan_.chip.name, ", ", name_of(plan_.workload.dtype),
-                "; constexpr: S, P and PV ",
-                direct ? "on chip" : "through GM", "; the rest at run time")},
+                "; constexpr: ", name_of(tiling_.numbers), ", S, P and PV ", direct ? "on chip" : "through GM",
+                "; the rest at run time")},
         {"O14", "dummy blocks", layout_.results.slots > 0 && layout_.outbox.slots > 0,
          "both kinds of core have buffers, so the kernel is mixed and each runs the other's dummy",
          "that neither issues the other's instructions"},
         merged_heads("O15", "heads merged along M"),
-        unquantized("O16", "quantized sub-loop", "no sub-loop is needed"),
+        sub_loop(plan_),
     };
   }
 
@@ -90,7 +90,7 @@ class Checklist {
     const uint64_t heads = uint64_t{tiling_.kv_heads} * tiling_.group;
     const uint64_t token_stride = (plan_.workload.layout == Layout::bhsd ? 1 : heads) * tiling_.v_head_dim;
     const uint64_t tiles = ceil_div(ceil_div(plan_.workload.longest_keys, tiling_.block_kv), tiling_.kv_splits);
-    const uint64_t p_bytes = uint64_t{pad(rows_, kFractal)} * tiling_.block_kv * kElementBytes;
+    const uint64_t p_bytes = uint64_t{pad(rows_, tiling_.row_step)} * tiling_.block_kv * plan_.workload.operand_bytes();
     return {
         capacity(),
         {"2", "slots by meaning", layout_.weights.slots >= in_flight_,
@@ -101,7 +101,7 @@ class Checklist {
          "S and PV wait for a free slot, and every stroke waits only for strokes that come earlier in the loop",
          "freedom from races and deadlock"},
         {"4", "padding rows", tiling_.chunk_rows % 8 == 0,
-         concat(rows_, " rows, head by head, padded with zeros to ", pad(rows_, kFractal), "; chunks of ",
+         concat(rows_, " rows, head by head, padded with zeros to ", pad(rows_, tiling_.row_step), "; chunks of ",
                 tiling_.chunk_rows, " keep SoftmaxFlashV2 aligned; padding is never stored")},
         {"5", "mask boundary", tiling_.block_kv % kLanes == 0,
          concat("Bk = ", tiling_.block_kv,
@@ -109,14 +109,17 @@ class Checklist {
         {"5b", "first tile and division", layout_.accumulator.slots > 0 && layout_.row_sum.slots > 0,
          "the first tile writes O_acc and reads no rescale factor; a sum is at least 1; empty rows are zeroed",
          "that nothing unwritten is read"},
-        {"6", "16 bits straight through the cube", layout_.weights.slot_bytes == p_bytes,
-         concat("P takes ", layout_.weights.slot_bytes, " bytes a slot as ", name_of(plan_.workload.dtype),
-                ", and the workspace holds no copy of V")},
+        {"6", "operands go straight through the cube", layout_.weights.slot_bytes == p_bytes,
+         concat("P takes ", layout_.weights.slot_bytes, " bytes a slot as ", name_of(tiling_.numbers),
+                ", in V's type; ",
+                layout_.widened.slots == 0 ? "the workspace holds no copy of V"
+                                           : "V0 widens int8 codes once, and nothing is cast again")},
         {"7", "strided output", out.token == token_stride,
          concat("one strided copy a head, its tokens ", out.token, " elements apart"),
          "that each element is written once"},
-        {"8", "many rows with many tiles", layout_.results.slot_bytes >= 4 * pad(rows_, kFractal) * tiling_.n_base,
-         concat("L0C holds ", pad(rows_, kFractal), " rows by ", tiling_.n_base, "; a task has up to ", tiles,
+        {"8", "many rows with many tiles",
+         layout_.results.slot_bytes >= 4 * pad(rows_, tiling_.row_step) * tiling_.n_base,
+         concat("L0C holds ", pad(rows_, tiling_.row_step), " rows by ", tiling_.n_base, "; a task has up to ", tiles,
                 " tiles"),
          "the accuracy"},
         workspace_rows(),
@@ -131,11 +134,6 @@ class Checklist {
     const Limit& limit = *std::find_if(limits_.begin(), limits_.end(), about_heads);
     return {id, title, limit.bound != Bound::caller && limit.bound != Bound::nothing,
             concat(tiling_.heads_per_task, " of ", tiling_.group, " heads a task (", limit.reason, ")")};
-  }
-
-  [[nodiscard]] Check unquantized(const char* id, const char* title, const char* consequence) const {
-    return {id, title, size_of(plan_.workload.dtype) == kElementBytes,
-            concat("the inputs are ", name_of(plan_.workload.dtype), ", so ", consequence)};
   }
 
   [[nodiscard]] Check capacity() const {
@@ -155,8 +153,7 @@ class Checklist {
 
   [[nodiscard]] Check workspace_rows() const {
     const bool aligned = tiling_.score_stride % kFractal == 0 && tiling_.score_stride >= tiling_.block_kv &&
-                         tiling_.product_stride % kBlockFloats == 0 &&
-                         tiling_.product_stride >= tiling_.padded_v_dim;
+                         tiling_.product_stride % kBlockFloats == 0 && tiling_.product_stride >= tiling_.padded_v_dim;
     return {"9", "workspace slots rotate, with aligned rows", aligned,
             concat("no segment grows with the keys; rows lie ", tiling_.score_stride, " (S, P) and ",
                    tiling_.product_stride, " (PV) elements apart")};
@@ -164,7 +161,8 @@ class Checklist {
 
   [[nodiscard]] Check workspace_size() const {
     uint64_t per_core = 0;
-    for (const Buffer* buffer : {&layout_.scores, &layout_.weights, &layout_.products, &layout_.accumulator}) {
+    for (const Buffer* buffer :
+         {&layout_.scores, &layout_.weights, &layout_.products, &layout_.accumulator, &layout_.widened}) {
       if (buffer->memory == Memory::gm) per_core += uint64_t{buffer->slots} * buffer->slot_bytes;
     }
     const uint64_t per_task = layout_.partial_out.slot_bytes + layout_.partial_lse.slot_bytes;
@@ -198,8 +196,8 @@ class Checklist {
 std::vector<Check> run_checklist(const KernelPlan& plan, const std::vector<Limit>& limits) {
   const Checklist checklist(plan, limits);
   std::vector<Check> checks;
-  for (const auto& part :
-       {checklist.invariants(), checklist.pipeline(), checklist.specialization(), checklist.base(), variant_checks(plan)}) {
+  for (const auto& part : {checklist.invariants(), checklist.pipeline(), checklist.specialization(), checklist.base(),
+                           variant_checks(plan)}) {
     checks.insert(checks.end(), part.begin(), part.end());
   }
   return checks;

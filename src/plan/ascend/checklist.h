@@ -16,7 +16,11 @@ struct Check {
 
 std::vector<Check> run_checklist(const KernelPlan& plan, const std::vector<Limit>& limits);
 
-/// M1 to M6 for a latent V, and S1 to S5 for a window or a block mask.
+/// I5 and O16, which speak of quantization.
+Check scale_axes(const KernelPlan& plan, const char* id);
+Check sub_loop(const KernelPlan& plan);
+
+/// M1 to M6 for a latent V, Q1 to Q5 for quantized tensors, and S1 to S5 for a window or a block mask.
 std::vector<Check> variant_checks(const KernelPlan& plan);
 
 /// Such as "C1(j), V1(j), C2(j-2), V2(j-2)".

@@ -18,7 +18,6 @@ struct Chip {
   double hbm_gb_per_s;
   double l2_megabytes;
   uint32_t l1_kib, l0a_kib, l0b_kib, l0c_kib, ub_kib;
-  double repeat_cycles;  ///< What a vector core takes for one pass, such as an addition, over 64 floats.
 
   /// L0C to UB and UB to L1, with sync mode 4 and waits that stall one pipe only.
   [[nodiscard]] constexpr bool has_direct_paths() const { return generation == Generation::a5; }
@@ -35,25 +34,28 @@ struct Chip {
 
 inline constexpr std::array kLocalMemories{Memory::ub, Memory::l1, Memory::l0a, Memory::l0b, Memory::l0c};
 
-/// Published figures, none measured by this project. The 950's repeat_cycles is fitted: see docs/ascend-timing.md.
+/// Published figures, none measured by this project.
 inline constexpr std::array kChips{
-    Chip{"910b2", Generation::a2, 24, 1.8, 1600, 192, 512, 64, 64, 128, 192, 2},
-    Chip{"950pr", Generation::a5, 32, 1.65, 1600, 128, 512, 64, 64, 256, 248, 1.15},
-    Chip{"950dt", Generation::a5, 36, 1.65, 4000, 128, 512, 64, 64, 256, 248, 1.15},
+    Chip{"910b2", Generation::a2, 24, 1.8, 1600, 192, 512, 64, 64, 128, 192},
+    Chip{"950pr", Generation::a5, 32, 1.65, 1600, 128, 512, 64, 64, 256, 248},
+    Chip{"950dt", Generation::a5, 36, 1.65, 4000, 128, 512, 64, 64, 256, 248},
 };
 
 /// Costs that all chips share, for the planner's estimate and the model's alike. These are published for the 910B:
 inline constexpr double kCubeMacsPerCycle = 4096;  ///< At 16 bits; twice as many at 8.
 inline constexpr double kCubeStartCycles = 6, kVectorStartCycles = 35;
+inline constexpr double kRepeatCycles = 1;  ///< For one pass of a vector core, such as an addition, over 64 floats.
+inline constexpr double kReducePasses = 3.5;  ///< What a reduction over each repeat takes, in additions.
 inline constexpr double kGmBytesPerCycle = 100;  ///< Between one pipe of one core and L2.
 inline constexpr double kL0aBytesPerCycle = 256, kL0bBytesPerCycle = 128;
 /// These are assumed:
 inline constexpr double kDirectBytesPerCycle = 128;  ///< L0C to UB, and UB to L1.
 inline constexpr double kIssueCycles = 2, kScalarLoadCycles = 20;
 inline constexpr double kSoftmaxPasses = 4;  ///< Of SoftmaxFlashV2: maximum, subtraction, exponential, sum.
-/// And these are fitted:
-inline constexpr double kLatencyCycles = 300;  ///< Of a copy to or from GM, and of a flag between cores.
-inline constexpr double kLaunchUs = 8;
+/// And these are fitted, as docs/ascend-timing.md tells:
+inline constexpr double kLatencyCycles = 550;   ///< Of a copy to or from GM, and of a flag between cores.
+inline constexpr double kL2BytesPerCycle = 80;  ///< For each core group of the chip. Those at work share all of it.
+inline constexpr double kLaunchUs = 5.5;
 
 constexpr const char* name_of(Memory memory) {
   return std::array{"GM", "L1", "L0A", "L0B", "L0C", "UB"}.at(static_cast<size_t>(memory));

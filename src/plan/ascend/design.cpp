@@ -57,8 +57,21 @@ Design read_pinned(const Overrides& overrides, const Chip& chip, const Workload&
   if (pinned.heads_per_task > workload.group) {
     fail("heads_per_task is ", pinned.heads_per_task, "; only ", workload.group, " query heads share a KV head");
   }
+  if (workload.numbers == Numbers::mxfp8) pinned.row_step = kVectorCores * kFractal;
+  if (pinned.handoff == kInGm && chip.has_direct_paths() && workload.numbers != Numbers::plain) {
+    fail("handoff is 'gm', but the quantized kernels of the ", chip.name,
+         " are built to hand off on chip; expected chip");
+  }
+  const auto check_step = [&](const char* name, uint32_t value, uint32_t step) {
+    if (value % step != 0)
+      fail(name, " is ", value, "; expected a multiple of ", step, " for ", name_of(workload.numbers));
+  };
+  check_step("k_base", pinned.k_base, workload.depth_step());
+  check_step("n_base", pinned.n_base, kBlockBytes / workload.operand_bytes());
+  check_step("chunk_rows", pinned.chunk_rows, pinned.row_step / kVectorCores);
   if (pinned.query_slots + pinned.kv_slots > kEventIds) {
-    fail("query_slots and kv_slots add up to ", pinned.query_slots + pinned.kv_slots, "; they share ", kEventIds, " event ids");
+    fail("query_slots and kv_slots add up to ", pinned.query_slots + pinned.kv_slots, "; they share ", kEventIds,
+         " event ids");
   }
   if (pinned.cores_used > chip.cores)
     fail("cores_used is ", pinned.cores_used, "; the ", chip.name, " has ", chip.cores);

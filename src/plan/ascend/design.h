@@ -21,10 +21,11 @@ struct Design {
   uint32_t query_slots = 0, kv_slots = 0, l0_slots = 0, l0c_slots = 0;
   uint32_t score_slots = 0, p_slots = 0, pv_slots = 0, state_slots = 0, rescale_slots = 0;
   uint32_t kv_splits = 0, cores_used = 0, balance = 0;
+  uint32_t row_step = kFractal;  ///< No decision: a vector core needs whole fractals of MX scales.
 
   bool operator==(const Design&) const = default;
   [[nodiscard]] uint32_t m_eff() const { return block_q * heads_per_task; }
-  [[nodiscard]] uint32_t padded_rows() const { return pad(m_eff(), kFractal); }
+  [[nodiscard]] uint32_t padded_rows() const { return pad(m_eff(), row_step); }
   [[nodiscard]] uint32_t half_rows() const { return padded_rows() / kVectorCores; }
   [[nodiscard]] Schedule schedule() const;
   /// Before split-KV.

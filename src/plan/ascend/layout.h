@@ -28,6 +28,16 @@ struct Footprint {
 
 Footprint lay_out(const Chip& chip, const Workload& workload, const Design& design);
 
+struct StagedScales {
+  ScaleLayout layout;
+  uint64_t bytes = 0;
+};
+
+/// Sized from the keys that there are, not from the capacity of the cache.
+StagedScales lay_out_scales(const Workload& workload, const Design& design);
+
+inline uint32_t v0_lead(const Workload& workload) { return workload.numbers == Numbers::antiquant ? 1 : 0; }
+
 /// Such as "left 2 x 32768".
 std::string list_buffers(const BufferLayout& layout, Memory memory);
 

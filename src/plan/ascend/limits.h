@@ -23,7 +23,8 @@ struct Step {
   const char* optimum;
 
   /// Nothing if there is no step to take, or the chip rules it out whatever its capacities.
-  [[nodiscard]] std::optional<Design> applied_to(const Chip& chip, const Workload& workload, Design design, uint32_t cores) const;
+  [[nodiscard]] std::optional<Design> applied_to(const Chip& chip, const Workload& workload, Design design,
+                                                 uint32_t cores) const;
   [[nodiscard]] const char* obstacle(const Chip& chip, const Workload& workload, const Design& design) const;
 };
 

@@ -11,9 +11,9 @@ void choose(uint32_t& decision, uint64_t value) {
   if (decision == 0) decision = value;
 }
 
-/// The most, in whole fractals, that `bytes` hold of something that takes `bytes_each`.
-uint32_t room_for(uint64_t bytes, uint64_t bytes_each) {
-  return std::max<uint64_t>(kFractal, bytes / bytes_each / kFractal * kFractal);
+/// The most, in whole steps, that `bytes` hold of something that takes `bytes_each`.
+uint32_t room_for(uint64_t bytes, uint64_t bytes_each, uint32_t step = kFractal) {
+  return std::max<uint64_t>(step, bytes / bytes_each / step * step);
 }
 
 /// What does not depend on the tile.
@@ -26,27 +26,33 @@ void choose_pipeline(const Chip& chip, const Workload& workload, Design& design)
 
 /// The splits that give every core a task.
 uint32_t splits_to_fill(uint64_t cores, const Workload& workload, const Design& design) {
-  const uint64_t splits = std::min<uint64_t>(cores / std::max<uint64_t>(design.row_blocks(workload), 1), workload.longest_keys / kKeysPerSplit);
+  const uint64_t splits = std::min<uint64_t>(cores / std::max<uint64_t>(design.row_blocks(workload), 1),
+                                             workload.longest_keys / kKeysPerSplit);
   return workload.longest_keys >= kSplitFromKeys && splits > 1 ? splits : 1;
 }
 
-/// K_BASE covers the whole width if it can, since each further pass through L0 costs a round of events.
+/// K_BASE covers the whole width if it can, since each further pass through L0 costs a round of events. Beyond 256 that
+/// would leave L0B room for only a sliver of the columns.
 void choose_cube_pieces(const Chip& chip, const Workload& workload, Design& design) {
   const uint64_t rows = design.padded_rows();
-  const uint64_t operand_bytes = uint64_t{kElementBytes} * design.l0_slots;
-  const uint32_t l0a_depth = room_for(chip.capacity(Memory::l0a), rows * operand_bytes);
+  const uint64_t operand_bytes = uint64_t{workload.operand_bytes()} * design.l0_slots;
+  const uint32_t depth_step = workload.depth_step(), width_step = kBlockBytes / workload.operand_bytes();
+  const uint32_t l0a_depth = room_for(chip.capacity(Memory::l0a), rows * operand_bytes, depth_step);
   const uint32_t deepest = std::min(l0a_depth, std::max(workload.padded_dim(), design.block_kv));
-  const uint32_t wanted = design.k_base != 0 ? design.k_base : std::min(deepest, std::max(workload.padded_dim(), 128U));
+  const uint32_t wanted = design.k_base != 0 ? design.k_base : std::min(deepest, workload.padded_dim() > 256 ? 128 : std::max(workload.padded_dim(), 128U));
   const uint64_t l0c = chip.capacity(Memory::l0c);
-  choose(design.n_base, std::min({std::max(workload.padded_v_dim(), design.block_kv),
-                                  room_for(chip.capacity(Memory::l0b), wanted * operand_bytes),
-                                  room_for(l0c, rows * 4 * (design.l0c_slots != 0 ? design.l0c_slots : 2))}));
-  choose(design.k_base, std::min(deepest, room_for(chip.capacity(Memory::l0b), design.n_base * operand_bytes)));
+  choose(design.n_base,
+         std::min({std::max(workload.padded_v_dim(), design.block_kv),
+                   room_for(chip.capacity(Memory::l0b), wanted * operand_bytes, width_step),
+                   room_for(l0c, rows * 4 * (design.l0c_slots != 0 ? design.l0c_slots : 2), width_step)}));
+  choose(design.k_base,
+         std::min(deepest, room_for(chip.capacity(Memory::l0b), design.n_base * operand_bytes, depth_step)));
   choose(design.l0c_slots, std::clamp<uint64_t>(l0c / (rows * design.n_base * 4), 1, 4));
 }
 
 /// Takes the first of the decisions that is free and above its floor down by one. False if there is none.
-bool give_way(const Design& pinned, Design& design, std::initializer_list<std::pair<uint32_t Design::*, uint32_t>> floors) {
+bool give_way(const Design& pinned, Design& design,
+              std::initializer_list<std::pair<uint32_t Design::*, uint32_t>> floors) {
   for (const auto& [field, floor] : floors) {
     if (pinned.*field != 0 || design.*field <= floor) continue;
     --(design.*field);
@@ -57,21 +63,29 @@ bool give_way(const Design& pinned, Design& design, std::initializer_list<std::p
 
 /// Starts from V1 in one piece and the deepest rotations, and gives way until it fits or nothing is left to give.
 Footprint fit(const Chip& chip, const Workload& workload, const Design& pinned, Design& design) {
-  design.chunk_rows = std::min(pinned.chunk_rows != 0 ? pinned.chunk_rows : 248, design.half_rows());
+  design.chunk_rows = std::min(pinned.chunk_rows != 0 ? pinned.chunk_rows : 240, design.half_rows());
   // A latent tile stays in L1 from C1 to C2, so its rotation is the deeper one, and bounds the pipeline.
   choose(design.query_slots, pinned.kv_slots > 4 || (workload.latent && pinned.kv_slots == 0) ? 1 : 2);
   choose(design.kv_slots, std::min(kEventIds - design.query_slots, workload.latent ? 5U : 4U));
+  const uint32_t chunk_step = design.row_step / kVectorCores;
   for (;;) {
-    design.preload = pinned.preload != 0 ? pinned.preload : workload.latent ? std::clamp(design.kv_slots - 1, 1U, 3U) : 3;
+    design.preload = pinned.preload != 0 ? pinned.preload
+                     : workload.latent   ? std::clamp(design.kv_slots, 3U, 5U) - 2
+                                         : 3;
     for (const auto field : {&Design::p_slots, &Design::state_slots, &Design::rescale_slots}) {
       design.*field = pinned.*field != 0 ? pinned.*field : design.schedule().tiles_in_flight;
     }
     const Footprint footprint = lay_out(chip, workload, design);
     const auto overflow = footprint.overflow(chip);
     const uint32_t least_slots = workload.latent ? std::max(pinned.preload + 1, 2U) : 2;
-    if (overflow == Memory::ub && pinned.chunk_rows == 0 && design.chunk_rows > 8) {
-      design.chunk_rows = pad(design.chunk_rows / 2, 8);
-    } else if (overflow != Memory::l1 || !give_way(pinned, design, {{&Design::kv_slots, 3}, {&Design::query_slots, 1}, {&Design::kv_slots, least_slots}})) {
+    if (overflow == Memory::ub && pinned.chunk_rows == 0 && design.chunk_rows > chunk_step) {
+      // One more chunk, or the next size down.
+      const auto chunks = static_cast<uint32_t>(ceil_div(design.half_rows(), design.chunk_rows));
+      design.chunk_rows =
+          std::min(design.chunk_rows - chunk_step, pad(ceil_div(design.half_rows(), chunks + 1), chunk_step));
+    } else if (overflow != Memory::l1 ||
+               !give_way(pinned, design,
+                         {{&Design::kv_slots, 3}, {&Design::query_slots, 1}, {&Design::kv_slots, least_slots}})) {
       return footprint;
     }
   }
@@ -93,14 +107,17 @@ struct Candidate {
 class Search {
  public:
   Search(const Chip& chip, const Workload& workload, const Design& pinned)
-      : chip_(chip), workload_(workload), pinned_(pinned), cores_(pinned.cores_used != 0 ? pinned.cores_used : chip.cores) {}
+      : chip_(chip),
+        workload_(workload),
+        pinned_(pinned),
+        cores_(pinned.cores_used != 0 ? pinned.cores_used : chip.cores) {}
 
   Candidate run() {
     Design design = pinned_;
     choose_pipeline(chip_, workload_, design);
     const uint32_t most_rows = room_for(chip_.capacity(Memory::l0a), uint64_t{kShallowestK} * kElementBytes * 2);
     Design previous;
-    for (uint32_t rows = most_rows; rows > 0; rows -= kFractal) {
+    for (uint32_t rows = most_rows; rows > 0; rows -= design.row_step) {
       Design shaped = design;
       const uint32_t most_heads = std::clamp(rows / std::max(shaped.block_q, 1U), 1U, workload_.group);
       // As few passes over K and V as these rows allow, and those of even size.
@@ -120,6 +137,7 @@ class Search {
     const uint32_t longest = pad(std::max(workload_.longest_keys, 1U), kLanes);
     for (const uint32_t keys : {1024U, 512U, 384U, 256U, 192U, 128U, 64U}) {
       if (keys > kLanes && (pinned_.block_kv != 0 || keys >= 2 * longest)) continue;
+      if (keys > kMxSlice && workload_.numbers == Numbers::mxfp8) continue;
       Design tiled = design;
       choose(tiled.block_kv, keys);
       try_placements(tiled);
@@ -133,7 +151,8 @@ class Search {
     };
     constexpr Placement kOnChipOptions[] = {{2, 2, kInUb}, {2, 1, kInUb}, {2, 1, kInGm}, {1, 1, kInGm}};
     constexpr Placement kInGmOptions[] = {{4, 4, kInUb}, {4, 4, kInGm}};
-    for (const auto& [score_slots, pv_slots, o_acc] : design.handoff == kOnChip ? std::span<const Placement>(kOnChipOptions) : kInGmOptions) {
+    for (const auto& [score_slots, pv_slots, o_acc] :
+         design.handoff == kOnChip ? std::span<const Placement>(kOnChipOptions) : kInGmOptions) {
       Design placed = design;
       choose(placed.score_slots, score_slots);
       choose(placed.pv_slots, pv_slots);
@@ -147,7 +166,8 @@ class Search {
   void refine(const Candidate& best) {
     if (pinned_.kv_splits == 0 && workload_.longest_keys >= kSplitFromKeys) {
       const Design start = best.design;
-      for (uint32_t splits = 1; splits <= std::min(2 * cores_, workload_.longest_keys / kKeysPerSplit); splits += 1 + splits / 8) {
+      for (uint32_t splits = 1; splits <= std::min(2 * cores_, workload_.longest_keys / kKeysPerSplit);
+           splits += 1 + splits / 8) {
         Design design = start;
         design.kv_splits = splits;
         consider(design, kSplitGain);
@@ -207,6 +227,8 @@ Strides dense_strides(Layout layout, uint64_t heads, uint64_t tokens, uint64_t w
 TilingData tiling_of(const Workload& workload, const Design& design, const BufferLayout& layout) {
   const uint64_t heads = workload.heads();
   const uint64_t tokens = workload.q_tokens;
+  Schedule schedule = design.schedule();
+  schedule.v0_lead = v0_lead(workload);
   return {.batch = workload.batch,
           .kv_heads = workload.kv_heads,
           .group = workload.group,
@@ -214,11 +236,15 @@ TilingData tiling_of(const Workload& workload, const Design& design, const Buffe
           .v_head_dim = workload.v_head_dim,
           .padded_dim = workload.padded_dim(),
           .padded_v_dim = workload.padded_v_dim(),
+          .row_step = design.row_step,
+          .numbers = workload.numbers,
+          .output = workload.output,
           .scale = workload.scale,
           .q = dense_strides(workload.layout, heads, tokens, workload.head_dim),
           .k = dense_strides(workload.kv_layout, workload.kv_heads, workload.kv_tokens, workload.head_dim),
           .v = dense_strides(workload.kv_layout, workload.kv_heads, workload.kv_tokens, workload.v_head_dim),
           .out = dense_strides(workload.layout, heads, tokens, workload.v_head_dim),
+          .out_scales = dense_strides(workload.layout, heads, tokens, ceil_div(workload.v_head_dim, kMxBlock)),
           .lse = {workload.layout == Layout::thd ? 0 : heads * tokens, tokens, 1},
           .visibility = workload.visibility,
           .page_size = workload.paged ? workload.kv_tokens : 0,
@@ -237,14 +263,15 @@ TilingData tiling_of(const Workload& workload, const Design& design, const Buffe
           .cores = design.cores_used,
           .tasks = design.row_blocks(workload) * design.kv_splits,
           .zigzag = design.balance == kZigzag,
-          .schedule = design.schedule(),
-          .layout = layout};
+          .schedule = schedule,
+          .layout = layout,
+          .scales = lay_out_scales(workload, design).layout};
 }
 
 }  // namespace
 
 KernelPlan make_plan(const Problem& problem, const Chip& chip, const Overrides& overrides) {
-  if (const std::string reason = refusal(problem); !reason.empty()) fail(reason);
+  if (const std::string reason = refusal(problem, chip); !reason.empty()) fail(reason);
   const Workload workload(problem);
   const Design pinned = read_pinned(overrides, chip, workload);
   const auto [design, footprint, roofline] = Search(chip, workload, pinned).run();

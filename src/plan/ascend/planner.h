@@ -10,6 +10,7 @@ namespace fourstroke::ascend {
 inline constexpr uint32_t kSplitFromKeys = 2048;
 inline constexpr uint32_t kKeysPerSplit = 512;
 inline constexpr double kSplitGain = 0.02;  ///< What another number of splits must save.
+inline constexpr uint32_t kMxSlice = 256;   ///< The most keys in one turn of the MX sub-loop.
 /// The least K_BASE that the planner aims for. Two such slots in L0A bound the rows of a task.
 inline constexpr uint32_t kShallowestK = 64;
 
@@ -23,8 +24,10 @@ struct KernelPlan {
 
   /// What the products of the visible query-key pairs take at the cube's peak.
   [[nodiscard]] double cube_floor_us() const {
-    const double pairs = workload.queries * static_cast<double>(workload.heads()) * workload.mean_keys * workload.block_density;
-    return pairs * (workload.head_dim + workload.v_head_dim) / (kCubeMacsPerCycle * chip.cores * chip.cycles_per_us());
+    const double pairs =
+        workload.queries * static_cast<double>(workload.heads()) * workload.mean_keys * workload.block_density;
+    return pairs * (workload.head_dim + workload.v_head_dim) /
+           (workload.macs_per_cycle() * chip.cores * chip.cycles_per_us());
   }
   [[nodiscard]] uint64_t workspace_bytes() const { return footprint.used(Memory::gm); }
 };

@@ -63,7 +63,8 @@ class Report {
     line("Batch ", workload_.batch, ", ", workload_.kv_heads * workload_.group, " query heads on ", workload_.kv_heads,
          " KV heads, ", workload_.q_len, " queries, up to ", workload_.longest_keys, " keys, widths ",
          workload_.head_dim, " and ", workload_.v_head_dim, ", ", name_of(workload_.dtype), ", ",
-         std::array{"BSND", "BNSD", "TND"}.at(static_cast<size_t>(workload_.layout)), workload_.visibility.causal ? ", causal." : ", not causal.", '\n');
+         std::array{"BSND", "BNSD", "TND"}.at(static_cast<size_t>(workload_.layout)),
+         workload_.visibility.causal ? ", causal." : ", not causal.", '\n');
     line("Times are closed-form estimates. The kernel has ", kVerification, '.');
   }
 
@@ -82,17 +83,18 @@ class Report {
 
   void basic_block() {
     const Roofline& roofline = plan_.roofline;
-    const double peak_gflops = 2 * kCubeMacsPerCycle * chip_.cores * chip_.gigahertz;
+    const double peak_gflops = 2 * workload_.macs_per_cycle() * chip_.cores * chip_.gigahertz;
     section("Basic block");
     line("- mEff x Bk: ", design_.m_eff(), " x ", design_.block_kv, " (Bq ", design_.block_q, " x ",
          design_.heads_per_task, " heads), through L0 in pieces of K_BASE ", design_.k_base, " by ", design_.n_base);
-    line("- AI_HBM = 2 mEff / sizeof(T): ", 2 * design_.m_eff() / kElementBytes, " FLOP a byte, against a ridge of ",
-         decimal(peak_gflops / chip_.hbm_gb_per_s));
+    line("- AI_HBM = 2 mEff / sizeof(T): ", 2 * design_.m_eff() / workload_.stored_bytes(),
+         " FLOP a byte, against a ridge of ", decimal(peak_gflops / chip_.hbm_gb_per_s));
     line("- HBM traffic with L2 counted: ", decimal(roofline.hbm_bytes / 1e6), " MB; L2 holds ",
          decimal(100 * roofline.l2_hit_rate), "% of what is read again");
     line("- Ceilings: memory ", decimal(roofline.hbm_us), " us, cube ", decimal(roofline.cube_us), " us, cross-core ",
          decimal(roofline.cross_core_us), " us");
-    line("- Waits for slots: ", decimal(roofline.waits_us), " us; launch and filling the pipeline: ", decimal(roofline.fixed_us), " us more");
+    line("- Waits for slots: ", decimal(roofline.waits_us),
+         " us; launch and filling the pipeline: ", decimal(roofline.fixed_us), " us more");
     line("- Regime: ", roofline.regime(), "-bound, estimated at ", decimal(roofline.estimated_us()), " us");
     line("- V1 mode: ", design_.chunk_rows == design_.half_rows() ? "V1-fit" : "V1-chunk", ", ", design_.chunk_rows,
          " of each vector core's ", design_.half_rows(), " rows at a time, by SoftmaxFlashV2; V2 is chunked alike");
@@ -142,6 +144,7 @@ class Report {
     row(kWeightsReady, "P ready", "AIV MTE3", direct ? "AIC MTE1" : "AIC MTE2");
     row(kProductsReady, "PV ready", "AIC FIX", reader);
     row(kProductsFree, "PV slot free", reader, "AIC FIX");
+    if (layout_.widened.slots > 0) row(kWidenedReady, "K and V widened", "AIV MTE3", "AIC MTE2");
   }
 
   void balance() {
@@ -151,7 +154,8 @@ class Report {
     line("- Strategy: ", design_.balance == kZigzag ? "zigzag" : "round robin",
          workload_.edges() > 0 ? ", long tasks first, hidden tiles pruned" : "");
     line("- Split-KV: ", design_.kv_splits > 1 ? concat(design_.kv_splits, " splits and a combine kernel") : "off",
-         ". From ", kSplitFromKeys, " keys on, the planner splits if that fills idle cores, into parts of at least ", kKeysPerSplit);
+         ". From ", kSplitFromKeys, " keys on, the planner splits if that fills idle cores, into parts of at least ",
+         kKeysPerSplit);
   }
 
   void specialization() {
@@ -159,11 +163,13 @@ class Report {
     const char* handoff = design_.handoff == kOnChip ? "hand-off on chip" : "hand-off through GM";
     section("Compile-time specialization");
     line("- Build target: architecture ", arch, ", ", name_of(workload_.dtype));
-    line("- constexpr: ", handoff);
-    line("- Run time: lengths, masks, pages, layout strides, tile sizes, slot counts, stage order, O_acc placement, split-KV");
+    line("- constexpr: ", name_of(workload_.numbers), ", ", handoff);
+    line(
+        "- Run time: lengths, masks, pages, layout strides, tile sizes, slot counts, stage order, O_acc placement, "
+        "split-KV");
     line("- Dummy block: yes, in a `__mix__(1, 2)` kernel");
     line("- constexpr cascade: architecture ", arch, " -> sync mode ", chip_.sync_mode(), " and L0A layout -> ",
-         name_of(workload_.dtype), " for Q, K, V and P -> ", handoff, " -> the pipes that wait");
+         name_of(workload_.numbers), " for Q, K, V and P -> ", handoff, " -> the pipes that wait");
   }
 
   void variant() {
@@ -174,10 +180,19 @@ class Report {
          plan_.tiling.head_blocks == 1 ? " pass" : " passes");
     const Visibility& rule = workload_.visibility;
     if (workload_.latent) line("- MLA: V is a view of K, and each latent tile stays in L1 from C1 to C2");
-    if (workload_.windowed()) line("- Sliding window with ", rule.keep_first, " kept keys: the tiles between them are skipped");
+    if (workload_.windowed())
+      line("- Sliding window with ", rule.keep_first, " kept keys: the tiles between them are skipped");
     if (rule.block_rows != 0) {
-      line("- Block mask of ", rule.block_rows, " x ", rule.block_keys, ", about ", decimal(100 * workload_.block_density), "% true");
+      line("- Block mask of ", rule.block_rows, " x ", rule.block_keys, ", about ",
+           decimal(100 * workload_.block_density), "% true");
     }
+    if (workload_.numbers != Numbers::plain) {
+      line("- ", name_of(workload_.numbers), ": the host stages ", lay_out_scales(workload_, design_).bytes,
+           " bytes of scales; ",
+           workload_.numbers == Numbers::antiquant ? "V0 widens K and V a tile ahead of C1"
+                                                   : "V1 quantizes P, and sums it before that");
+    }
+    if (workload_.output == OutputType::mxfp8) line("- The output is quantized to MXFP8 after its division");
     if (workload_.paged) line("- Paged K and V: a tile takes one copy for each page of ", workload_.kv_tokens, " keys");
     if (workload_.layout == Layout::thd) line("- Packed batch: each sequence has only the tasks that its length needs");
   }

@@ -8,16 +8,16 @@ namespace fourstroke::ascend {
 
 struct Roofline {
   double hbm_bytes = 0;
-  double l2_hit_rate = 0;  ///< Of the traffic that a larger cache would absorb.
+  double l2_hit_rate = 0;   ///< Of the traffic that a larger cache would absorb.
   double kv_miss_rate = 1;  ///< Of all loads of K and V.
-  double core_use = 0;     ///< The mean core's tiles over the busiest core's, among all of the chip's.
-  double hbm_us = 0;       ///< K and V, through HBM or through each core's path to L2, whichever is slower.
+  double core_use = 0;      ///< The mean core's tiles over the busiest core's, among all of the chip's.
+  double hbm_us = 0;        ///< K and V, through HBM, L2 or each core's path to it, whichever is slowest.
   double cube_us = 0;
   double cross_core_us = 0;  ///< The vector cores, or the hand-offs to and from them.
   double waits_us = 0;       ///< The longest round trip between pipes, over the tiles that share it.
   double fixed_us = 0;       ///< The launch, the first tile's way through all strokes, and the combine kernel.
 
-  [[nodiscard]] double estimated_us() const { return fixed_us + std::max({hbm_us, cube_us, cross_core_us, waits_us}); }
+  [[nodiscard]] double estimated_us() const;
   [[nodiscard]] const char* regime() const;
 };
 

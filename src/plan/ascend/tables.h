@@ -18,7 +18,11 @@ struct HostTables {
   std::vector<uint8_t> block_mask;
 };
 
-/// The live tiles of each core group.
-std::vector<uint64_t> count_tiles(const TilingData& tiling, const HostTables& tables);
+struct CoreLoads {
+  std::vector<uint64_t> tiles;  ///< The live ones of each core group.
+  uint32_t busiest = 0;         ///< With the rows of each tile counted.
+};
+
+CoreLoads count_tiles(const TilingData& tiling, const HostTables& tables);
 
 }  // namespace fourstroke::ascend

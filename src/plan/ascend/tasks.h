@@ -23,8 +23,19 @@ FOURSTROKE_HOST_DEVICE inline uint32_t clip(int64_t value, uint32_t end) {
   return value < 0 ? 0 : static_cast<uint32_t>(least<int64_t>(value, end));
 }
 
-FOURSTROKE_HOST_DEVICE inline uint64_t offset_of(const Strides& strides, uint64_t batch, uint64_t head, uint64_t token) {
+FOURSTROKE_HOST_DEVICE inline uint64_t offset_of(const Strides& strides, uint64_t batch, uint64_t head,
+                                                 uint64_t token) {
   return batch * strides.batch + head * strides.head + token * strides.token;
+}
+
+FOURSTROKE_HOST_DEVICE inline uint32_t bytes_of(OutputType type) {
+  return type == OutputType::float32 ? 4 : type == OutputType::mxfp8 ? 1 : 2;
+}
+
+/// The keys that a vector core widens at a time.
+FOURSTROKE_HOST_DEVICE inline uint32_t widened_rows(uint32_t block_kv, uint32_t width) {
+  constexpr uint32_t kElements = 8192, kMaxRepeats = 248;
+  return least(least(block_kv / kVectorCores, kMaxRepeats), kElements / width);
 }
 
 /// Row r is token r % tokens of head r / tokens: the heads that share K and V are stacked along M.
@@ -125,7 +136,8 @@ template <class Tables>
 FOURSTROKE_HOST_DEVICE inline uint32_t next_live_tile(const TilingData& tiling, const Tables& tables, const Task& task,
                                                       uint32_t tile) {
   if (tiling.visibility.block_rows == 0) return tile;
-  while (tile < task.end_tile && !any_block_visible(tiling.visibility, tables, task, keys_of_tile(tiling, task, tile))) {
+  while (tile < task.end_tile &&
+         !any_block_visible(tiling.visibility, tables, task, keys_of_tile(tiling, task, tile))) {
     ++tile;
   }
   return tile;

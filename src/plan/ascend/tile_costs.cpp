@@ -5,23 +5,22 @@
 namespace fourstroke::ascend {
 namespace {
 
-ProductCosts product_costs(const Design& design, double columns, double depth) {
+ProductCosts product_costs(const Workload& workload, const Design& design, double columns, double depth) {
   const double rows = design.padded_rows();
   const double pieces = std::ceil(columns / design.n_base);
   const double products = pieces * std::ceil(depth / design.k_base);
-  return {.feed = (pieces * rows / kL0aBytesPerCycle + columns / kL0bBytesPerCycle) * depth * kElementBytes,
-          .cube = rows * columns * depth / kCubeMacsPerCycle + products * kCubeStartCycles,
+  return {.feed = (pieces * rows / kL0aBytesPerCycle + columns / kL0bBytesPerCycle) * depth * workload.operand_bytes(),
+          .cube = rows * columns * depth / workload.macs_per_cycle() + products * kCubeStartCycles,
           .out = 4 * rows * columns / (design.handoff == kOnChip ? kDirectBytesPerCycle : kGmBytesPerCycle),
           .pieces = pieces};
 }
 
 /// The instructions of one vector core over its rows of a tile.
 struct VectorWork {
-  const Chip& chip;
   double rows, chunks;
 
   [[nodiscard]] double flat(double columns) const {
-    return chunks * kVectorStartCycles + rows * columns / kLanes * chip.repeat_cycles;
+    return chunks * kVectorStartCycles + rows * columns / kLanes * kRepeatCycles;
   }
   /// With a factor for each row or column, which takes an instruction for each strip of 64.
   [[nodiscard]] double by_strips(double columns) const { return std::ceil(columns / kLanes) * flat(kLanes); }
@@ -29,7 +28,7 @@ struct VectorWork {
 
 /// For a task. An edge takes an instruction for each row, and a block mask one for each run of rows that it hides.
 double masking(const Workload& workload, const Design& design, const VectorWork& work, double keys, double tiles) {
-  const double edge = design.block_q > 1 ? work.rows * (kVectorStartCycles + work.chip.repeat_cycles) : 0;
+  const double edge = design.block_q > 1 ? work.rows * (kVectorStartCycles + kRepeatCycles) : 0;
   double cycles = workload.edges() * edge / design.kv_splits;
   if (workload.visibility.block_rows != 0) {
     const bool whole = workload.visibility.blocks.head == 0 && workload.visibility.block_rows % design.block_q == 0 &&
@@ -39,22 +38,58 @@ double masking(const Workload& workload, const Design& design, const VectorWork&
   return cycles;
 }
 
+/// V0, which widens int8 codes for the cube: a cast to float16, and for bfloat16 one or two more.
+double widening(const Chip& chip, const Workload& workload, const Design& design, double keys, uint32_t width,
+                bool scaled) {
+  const double rows = keys / kVectorCores;
+  const VectorWork work{rows, std::ceil(rows / widened_rows(design.block_kv, width))};
+  double cycles = work.flat(width / 2.0);
+  if (scaled || (workload.dtype == DType::bfloat16 && !chip.has_direct_paths())) {
+    cycles += 2 * work.flat(width) + (scaled ? work.by_strips(width) : 0);
+  } else if (workload.dtype == DType::bfloat16) {
+    cycles += work.flat(width / 2.0);
+  }
+  return std::max(cycles, (cycles + work.chunks * kLatencyCycles + 2 * rows * width / kGmBytesPerCycle) / 2);
+}
+
+void add_quantization(TileCosts& tile, const Chip& chip, const Workload& workload, const Design& design, const VectorWork& work,
+                      double keys) {
+  const double v_dim = workload.padded_v_dim();
+  if (workload.numbers == Numbers::mxfp8) {
+    tile.v1 += keys / kMxBlock * (work.flat(kLanes) + work.flat(kReducePasses * kLanes)) + 6 * work.flat(keys / kMxBlock) +
+               work.flat(keys / 4);
+  } else if (workload.numbers != Numbers::plain) {
+    tile.v1 += 4 * work.by_strips(keys) + work.flat(kReducePasses * kLanes) + 5 * work.flat(kBlockFloats);
+    tile.v2 += work.by_strips(v_dim);
+  }
+  if (workload.numbers == Numbers::int8) {
+    tile.v1 += work.flat(keys) + work.by_strips(keys) + work.flat(keys / 2);
+    tile.v2 += work.flat(v_dim);
+  }
+  if (workload.numbers != Numbers::antiquant) return;
+  tile.v0 = widening(chip, workload, design, keys, workload.padded_dim(), workload.key_columns);
+  if (!workload.latent) tile.v0 += widening(chip, workload, design, keys, workload.padded_v_dim(), false);
+}
+
 }  // namespace
 
 TileCosts tile_costs(const Chip& chip, const Workload& workload, const Design& design, double keys, double tiles) {
   const double per_task = 1 / std::max(tiles, 1.0);
   const double rows = design.padded_rows();
   const double dim = workload.padded_dim(), v_dim = workload.padded_v_dim();
-  const VectorWork work{chip, rows / kVectorCores, std::ceil(1.0 * design.half_rows() / design.chunk_rows)};
+  const VectorWork work{rows / kVectorCores, std::ceil(1.0 * design.half_rows() / design.chunk_rows)};
 
-  TileCosts tile{.c1 = product_costs(design, keys, dim), .c2 = product_costs(design, v_dim, keys)};
-  const double loaded = keys * (workload.head_dim + (workload.latent ? 0 : workload.v_head_dim)) + per_task * design.m_eff() * workload.head_dim;
-  tile.load = loaded * kElementBytes / kGmBytesPerCycle;
+  TileCosts tile{.c1 = product_costs(workload, design, keys, dim), .c2 = product_costs(workload, design, v_dim, keys)};
+  const double widths = workload.head_dim + (workload.latent ? 0 : workload.v_head_dim);
+  const double loaded = (keys * widths + per_task * design.m_eff() * workload.head_dim) * workload.operand_bytes();
+  tile.load = loaded / kGmBytesPerCycle;
   tile.v1 = (2 + kSoftmaxPasses) * work.flat(keys) + per_task * masking(workload, design, work, keys, tiles);
   const double finish = work.by_strips(v_dim) + work.flat(v_dim) + 8 * work.flat(kBlockFloats);
   tile.v2 = (1 - per_task) * work.by_strips(v_dim) + work.flat(v_dim) + per_task * finish;
 
-  const double weights = rows * keys * kElementBytes;
+  add_quantization(tile, chip, workload, design, work, keys);
+
+  const double weights = rows * keys * workload.operand_bytes();
   const double chunk_share = 1 / (kVectorCores * work.chunks);
   tile.scores_in = tile.products_in = kLatencyCycles;
   tile.weights_across = kLatencyCycles + weights * chunk_share / kDirectBytesPerCycle;
@@ -72,7 +107,10 @@ TileCosts tile_costs(const Chip& chip, const Workload& workload, const Design& d
     inflow += accumulator;
     tile.spilled_bytes += accumulator;
   }
-  tile.vector_copies = inflow / kVectorCores / kGmBytesPerCycle;
+  const double widened = workload.numbers == Numbers::antiquant ? keys * widths : 0;
+  tile.vector_copies = std::max(inflow + widened, 2 * widened) / kVectorCores / kGmBytesPerCycle;
+  tile.l2_bytes = loaded + 2 * tile.spilled_bytes + 3 * widened +
+                  per_task * design.m_eff() * workload.v_head_dim * workload.out_bytes();
   // Chunks pass through two slots, so a short one leaves the vector core waiting for the copy of the next.
   const auto through_slots = [&](double cycles, double bytes) {
     return std::max(cycles, (cycles + bytes / kVectorCores / kGmBytesPerCycle + work.chunks * kLatencyCycles) / 2);

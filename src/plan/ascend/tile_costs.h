@@ -20,10 +20,11 @@ struct ProductCosts {
 struct TileCosts {
   double load = 0;  ///< Into L1.
   ProductCosts c1, c2;
-  double v1 = 0, v2 = 0;
-  double vector_copies = 0;                                ///< A vector core's busier direction.
+  double v0 = 0, v1 = 0, v2 = 0;
+  double vector_copies = 0;                                   ///< A vector core's busier direction.
   double scores_in = 0, weights_across = 0, products_in = 0;  ///< Delays between the strokes.
-  double spilled_bytes = 0;                                ///< Written to the workspace.
+  double l2_bytes = 0;                                        ///< All copies to and from GM.
+  double spilled_bytes = 0;                                   ///< Written to the workspace.
 };
 
 /// `keys` is the mean of a tile, and `tiles` that of a task.

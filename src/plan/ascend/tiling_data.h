@@ -11,12 +11,25 @@ constexpr uint32_t kFractal = 16;     ///< The cube multiplies 16 x 16 pieces.
 constexpr uint32_t kLanes = 64;       ///< Floats in one vector repeat. Key tiles are padded to it.
 constexpr uint32_t kVectorCores = 2;  ///< To each cube core.
 constexpr uint32_t kCombineRows = 8;  ///< Rows that a vector core merges at a time after split-KV.
-constexpr uint32_t kTileRing = 8;     ///< Tiles that the main loop remembers: a power of two above every lag.
+constexpr uint32_t kMxBlock = 32;     ///< Values that share an MX scale. The cube takes scales in pairs.
+constexpr uint32_t kMxPair = 64;
+constexpr uint32_t kTileRing = 8;  ///< Tiles that the main loop remembers: a power of two above every lag.
 
 /// Cross-core flag ids, one for each meaning. P needs no "free" flag: see Schedule::tiles_in_flight.
 constexpr uint16_t kScoresReady = 0, kScoresFree = 1, kWeightsReady = 2, kProductsReady = 3, kProductsFree = 4;
+constexpr uint16_t kWidenedReady = 5;  ///< Needs none either: see BufferLayout::widened.
 /// In mode 4 the cube core adds this to an id to address the second vector core.
 constexpr uint16_t kSecondVectorCore = 16;
+
+/// What the cube multiplies.
+enum class Numbers : uint8_t {
+  plain,      ///< Q, K, V and P in 16 bits.
+  antiquant,  ///< The same, after the vector cores have widened the int8 codes of K and V.
+  int8,
+  mxfp8,
+};
+
+enum class OutputType : uint8_t { float16, bfloat16, float32, mxfp8 };
 
 enum class Memory : uint8_t { gm, l1, l0a, l0b, l0c, ub };
 
@@ -46,15 +59,34 @@ struct BufferLayout {
   Buffer accumulator_inbox;
   Buffer outbox, outbox_lse;  ///< Row chunks on their way out of UB.
 
+  Buffer query_scales, key_value_scales, weight_scales;  ///< MX scales in L1. Each rotates with its data.
+  Buffer outbox_scales;                                  ///< Those of P or of the output. Rotates with outbox.
+  Buffer side_inbox;                                     ///< int8 scales and codes on their way in from GM.
+  Buffer weight_steps;  ///< What one step of a row of P is worth, from V1 to V2. Rotates with rescale.
+  /// K and V of a tile in 16 bits, from V0 to C2. V2 follows C2, so a slot for each tile from V0 to V2 is enough.
+  Buffer widened;
+
   Buffer partial_out, partial_lse;
   /// The combine kernel has UB to itself.
   Buffer combine_inbox, combine_inbox_lse, combine_out, combine_max, combine_sum, combine_outbox, combine_outbox_lse;
+  Buffer combine_outbox_scales, combine_scratch;
+};
+
+/// The input `scales`, which the host stages so that one copy fetches what a stroke needs.
+/// MX scales are pairs of bytes, with a row for each 64 steps of the sum that they belong to; the others are floats.
+struct ScaleLayout {
+  Buffer queries;  ///< For each task before split-KV: [D / 64, row], or a block for each row.
+  Buffer keys,
+      values;  ///< For each sequence, KV head and tile: [D / 64, key] and [keys / 64, Dv], or one for each key.
+  Buffer key_columns, value_columns;  ///< For each sequence and KV head, if int8 scales run along the width.
+  uint32_t tiles = 0;                 ///< Of the longest sequence.
 };
 
 /// How many tiles each stroke trails C1.
 struct Schedule {
   uint32_t v1_lag = 0, c2_lag = 0, v2_lag = 0;
   bool v2_before_v1 = false;
+  uint32_t v0_lead = 0;  ///< How many tiles the widening of codes runs ahead of C1.
   /// The most tiles that have had V1 but not V2. V2 waits for C2, so with this many slots V1 always finds a free one
   /// for P, for the rescale factors and for a new task's state.
   uint32_t tiles_in_flight = 0;
@@ -80,8 +112,12 @@ constexpr uint32_t kSequenceFields = 6;
 struct TilingData {
   uint32_t batch = 0, kv_heads = 0, group = 0, head_dim = 0, v_head_dim = 0;
   uint32_t padded_dim = 0, padded_v_dim = 0;
+  uint32_t row_step = kFractal;  ///< Rows are padded to it.
+  Numbers numbers = Numbers::plain;
+  OutputType output = OutputType::float16;
   float scale = 1;
-  Strides q, k, v, out, lse;  ///< Packed tensors have a batch stride of 0. In a paged pool that axis counts pages.
+  Strides q, k, v, out, out_scales,
+      lse;  ///< Packed tensors have a batch stride of 0. In a paged pool that axis counts pages.
   Visibility visibility;
   uint32_t page_size = 0, pages = 0;  ///< The second is the width of the page table. Both are 0 without one.
   bool latent = false;                ///< V is the leading columns of K, and one load serves both products.
@@ -97,6 +133,7 @@ struct TilingData {
 
   Schedule schedule;
   BufferLayout layout;
+  ScaleLayout scales;
 };
 
 }  // namespace fourstroke::ascend

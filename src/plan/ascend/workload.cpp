@@ -10,7 +10,6 @@ namespace {
 
 const char* missing_feature(const Problem& problem) {
   const auto starts_late = [](const Sequence& sequence) { return sequence.valid_keys.begin != 0; };
-  if (problem.quantized()) return "quantized tensors";
   if (problem.chunk != 0) return "chunk";
   if (problem.mask) return "mask";
   if (problem.indices) return "indices";
@@ -19,6 +18,68 @@ const char* missing_feature(const Problem& problem) {
   if (problem.sinks) return "sinks";
   if (std::any_of(problem.sequences.begin(), problem.sequences.end(), starts_late)) return "kv_starts";
   return nullptr;
+}
+
+std::optional<Numbers> numbers_of(const Problem& problem) {
+  if (problem.all_in(Format::mxfp8)) return Numbers::mxfp8;
+  if (problem.all_in(Format::int8)) return Numbers::int8;
+  if (problem.q_encoding.format || problem.k_encoding.format != problem.v_encoding.format) return std::nullopt;
+  if (problem.k_encoding.format == Format::int8) return Numbers::antiquant;
+  return problem.k_encoding.format ? std::nullopt : std::optional(Numbers::plain);
+}
+
+OutputType output_of(const Problem& problem) {
+  if (problem.out_format) return OutputType::mxfp8;
+  if (problem.dtype == DType::float32) return OutputType::float32;
+  return problem.dtype == DType::float16 ? OutputType::float16 : OutputType::bfloat16;
+}
+
+std::string mx_refusal(const Problem& problem) {
+  const auto straddles = [](const Sequence& sequence) {
+    return sequence.kv_begin % kScaleBlock != 0 && !sequence.valid_keys.empty();
+  };
+  if (problem.page_size % kScaleBlock != 0) {
+    return concat("k has pages of ", problem.page_size,
+                  " keys; on Ascend, mxfp8 needs a multiple of the 32 that share a scale of v");
+  }
+  if (std::any_of(problem.sequences.begin(), problem.sequences.end(), straddles)) {
+    return "cu_seqlens_k starts a sequence inside a block of v's scales; on Ascend, mxfp8 needs multiples of 32";
+  }
+  return "";
+}
+
+std::string int8_refusal(const Problem& problem, Numbers numbers) {
+  const Encoding &q = problem.q_encoding, &k = problem.k_encoding, &v = problem.v_encoding;
+  if (q.asymmetric || k.asymmetric || v.asymmetric)
+    return "the Ascend kernel does not take zero_points; quantize symmetrically";
+  if (numbers == Numbers::int8 && (q.column_scales || k.column_scales)) {
+    return "q or k has a scale for each channel, which an int8 product sums over; on Ascend, expected one for each "
+           "token, head or tensor";
+  }
+  if (problem.block_table && (k.column_scales || v.column_scales)) {
+    return "the Ascend kernel does not take a scale for each channel together with block_table";
+  }
+  return "";
+}
+
+std::string format_refusal(const Problem& problem, const Chip& chip) {
+  const std::optional<Numbers> numbers = numbers_of(problem);
+  if (!numbers) {
+    const auto name = [](const Encoding& encoding) { return encoding.format ? name_of(*encoding.format) : "plain"; };
+    return concat("q, k and v are ", name(problem.q_encoding), ", ", name(problem.k_encoding), " and ",
+                  name(problem.v_encoding),
+                  "; the Ascend kernel takes all plain, all mxfp8, all int8, or a plain q over int8 k and v");
+  }
+  if (problem.out_format && problem.out_format != Format::mxfp8) {
+    return concat("out_format is ", name_of(*problem.out_format), "; the Ascend kernel writes only mxfp8");
+  }
+  if ((numbers == Numbers::mxfp8 || problem.out_format) && chip.generation == Generation::a2) {
+    return concat("the ", chip.name, " has no 8-bit floats, so no mxfp8; the 950 has");
+  }
+  if (!problem.q_encoding.format && problem.dtype != DType::float16 && problem.dtype != DType::bfloat16) {
+    return concat("q is ", name_of(problem.dtype), "; the Ascend kernel takes float16 or bfloat16");
+  }
+  return numbers == Numbers::mxfp8 ? mx_refusal(problem) : int8_refusal(problem, *numbers);
 }
 
 Visibility visibility_of(const Problem& problem) {
@@ -49,7 +110,8 @@ double sample_block_density(const Problem& problem) {
     const Range keys = seen_by(problem, sequence, query).near;
     if (keys.empty()) continue;
     const int64_t key = keys.begin + static_cast<int64_t>(random()) % keys.size();
-    const std::byte* block = problem.block_mask.at(batch, n % problem.heads, query / problem.block_size.rows, key / problem.block_size.keys);
+    const std::byte* block =
+        problem.block_mask.at(batch, n % problem.heads, query / problem.block_size.rows, key / problem.block_size.keys);
     seen += static_cast<double>(keys.size());
     visible += *block != std::byte{0} ? static_cast<double>(keys.size()) : 0;
   }
@@ -58,12 +120,10 @@ double sample_block_density(const Problem& problem) {
 
 }  // namespace
 
-std::string refusal(const Problem& problem) {
-  if (problem.dtype != DType::float16 && problem.dtype != DType::bfloat16) {
-    return concat("q is ", name_of(problem.dtype), "; the Ascend kernel takes float16 or bfloat16");
-  }
+std::string refusal(const Problem& problem, const Chip& chip) {
+  if (std::string reason = format_refusal(problem, chip); !reason.empty()) return reason;
   // A strided copy to GM counts the bytes between two tokens in 32 bits.
-  if (constexpr int64_t kMaxHeads = 1 << 20; problem.heads > kMaxHeads) {
+  if (constexpr int64_t kMaxHeads = 1 << 19; problem.heads > kMaxHeads) {
     return concat("q has ", problem.heads, " heads; the Ascend kernel takes up to ", kMaxHeads);
   }
   const char* feature = missing_feature(problem);
@@ -78,17 +138,24 @@ Workload::Workload(const Problem& problem)
       v_head_dim(problem.v_head_dim),
       q_len(problem.max_q_len),
       kv_batches(problem.kv_layout() == Layout::thd ? 1 : problem.k_shape.extents[0]),
-      kv_tokens(problem.k_shape.extents[problem.kv_layout() == Layout::thd ? 0 : problem.kv_layout() == Layout::bshd ? 1 : 2]),
+      kv_tokens(problem.k_shape.extents[problem.kv_layout() == Layout::thd    ? 0
+                                        : problem.kv_layout() == Layout::bshd ? 1
+                                                                              : 2]),
       dtype(problem.dtype),
       layout(problem.layout),
       kv_layout(problem.kv_layout()),
       scale(static_cast<float>(problem.scale)),
+      numbers(numbers_of(problem).value_or(Numbers::plain)),
+      output(output_of(problem)),
+      key_columns(numbers != Numbers::mxfp8 && problem.k_encoding.column_scales),
+      value_columns(numbers != Numbers::mxfp8 && problem.v_encoding.column_scales),
       paged(problem.block_table),
-      latent(problem.v_is_view_of_k),
+      latent(problem.v_is_view_of_k && !key_columns),
       visibility(visibility_of(problem)) {
   if (paged) pages = problem.kv_capacity / problem.page_size;
   for (const Sequence& sequence : problem.sequences) {
     if (sequence.q_len == 0) continue;
+    valid_keys = std::max<int64_t>(valid_keys, sequence.valid_keys.end);
     ++q_lens[sequence.q_len];
     queries += static_cast<double>(sequence.q_len);
     const int64_t samples = std::min<int64_t>(sequence.q_len, edges() == 0 ? 1 : 32);
@@ -103,7 +170,8 @@ Workload::Workload(const Problem& problem)
   }
   mean_keys /= std::max(queries, 1.0);
   q_tokens = layout == Layout::thd ? static_cast<uint32_t>(queries) : q_len;
-  if (problem.block_mask && problem.block_mask.data != nullptr && queries > 0) block_density = sample_block_density(problem);
+  if (problem.block_mask && problem.block_mask.data != nullptr && queries > 0)
+    block_density = sample_block_density(problem);
 }
 
 }  // namespace fourstroke::ascend

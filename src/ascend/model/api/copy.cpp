@@ -21,6 +21,7 @@ void copy_rows(Call& call, Memory to, const Address& target, const Extent& writt
   call.require_between("blockCount", read.count, 1, 4095);
   call.issue([=] {
     for (uint64_t row = 0; row < read.count; ++row) {
+      std::memset(out + row * written.stride + read.bytes, in[row * read.stride], written.bytes - read.bytes);
       std::memcpy(out + row * written.stride, in + row * read.stride, read.bytes);
     }
   });
@@ -46,6 +47,13 @@ void copy_bytes_out(const Address& target, const Address& source, const AscendC:
   const uint64_t source_blocks = (length + kBlock - 1) / kBlock + params.srcStride;
   copy_rows(call, Memory::gm, target, {length, params.blockCount, length + params.dstStride}, Memory::ub, source,
             {length, params.blockCount, source_blocks * kBlock});
+}
+
+void copy_bytes_in(const Address& target, const Address& source, const AscendC::DataCopyExtParams& params, Site site) {
+  Call call("DataCopyPad", Pipe::mte2, site);
+  const uint64_t length = params.blockLen;
+  copy_rows(call, Memory::ub, target, blocks((length + kBlock - 1) / kBlock, params.blockCount, params.dstStride),
+            Memory::gm, source, {length, params.blockCount, length + params.srcStride});
 }
 
 void copy_to_nz(const Address& target, const Address& source, const AscendC::Nd2NzParams& params,

@@ -18,6 +18,10 @@ struct DataCopyExtParams {
   uint32_t blockLen = 0, srcStride = 0, dstStride = 0;
 };
 
+/// Only its default is modelled: a row is filled up to a whole block with its first element.
+template <class T>
+struct DataCopyPadExtParams {};
+
 /// The source is measured in elements, the target in blocks.
 struct Nd2NzParams {
   uint16_t ndNum = 0, nValue = 0, dValue = 0, srcDValue = 0, dstNzC0Stride = 0, dstNzNStride = 0;
@@ -40,6 +44,7 @@ void copy_blocks(Memory to, const Address& target, Memory from, const Address& s
                  const AscendC::DataCopyParams& params, Site site);
 void copy_bytes_out(const Address& target, const Address& source, const AscendC::DataCopyExtParams& params,
                     uint32_t element_bytes, Site site);
+void copy_bytes_in(const Address& target, const Address& source, const AscendC::DataCopyExtParams& params, Site site);
 void copy_to_nz(const Address& target, const Address& source, const AscendC::Nd2NzParams& params,
                 uint32_t element_bytes, Site site);
 
@@ -73,6 +78,12 @@ template <class T>
 void DataCopyPad(const GlobalTensor<T>& dst, const LocalTensor<T>& src, const DataCopyExtParams& params,
                  Site site = Site()) {
   model::copy_bytes_out(address_of(dst), address_of(src), params, sizeof(T), site);
+}
+
+inline void DataCopyPad(const LocalTensor<int8_t>& dst, const GlobalTensor<int8_t>& src,
+                        const DataCopyExtParams& params, const DataCopyPadExtParams<int8_t>& /*padding*/,
+                        Site site = Site()) {
+  model::copy_bytes_in(address_of(dst), address_of(src), params, site);
 }
 
 void Fill(const LocalTensor<uint16_t>& dst, const InitConstValueParams<uint16_t>& params, Site site = Site());

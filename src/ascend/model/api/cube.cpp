@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "ascend/model/recorder.h"
-#include "core/numbers.h"
+#include "core/formats.h"
 
 namespace fourstroke::ascend::model {
 namespace {
@@ -14,48 +14,69 @@ constexpr uint64_t kFractalBytes = 2 * kArea;
 
 uint64_t fractals(uint64_t length) { return (length + kSide - 1) / kSide; }
 
-void move_fractal(uint16_t* target, const uint16_t* source, bool transpose) {
-  for (uint64_t i = 0; i < kArea; ++i) target[i] = source[transpose ? i % kSide * kSide + i / kSide : i];
+/// Turns a square whose rows are a block each: one fractal of 16-bit numbers, or two of bytes.
+void transpose_square(uint8_t* target, const uint8_t* source, uint64_t size) {
+  const uint64_t side = kBlockBytes / size;
+  for (uint64_t row = 0; row < side; ++row) {
+    for (uint64_t column = 0; column < side; ++column) {
+      for (uint64_t byte = 0; byte < size; ++byte)
+        target[(row * side + column) * size + byte] = source[(column * side + row) * size + byte];
+    }
+  }
+}
+
+/// The MX scales of an operand in L0 lie in a buffer of their own, at a sixteenth of its address.
+Address scales_of(const Address& operand) {
+  Storage& storage = Recorder::current().device.mx_scales(operand.storage->memory);
+  return {&storage, operand.offset / 16, storage.size};
 }
 
 Memory operand_buffer(const Address& target) {
   return target.storage->memory == Memory::l0b ? Memory::l0b : Memory::l0a;
 }
 
-/// Row-major floats from fractals, where at(row, column) finds an element.
-template <class Locate>
-std::vector<float> widen(const uint16_t* data, Format format, uint64_t rows, uint64_t columns, Locate at) {
-  std::vector<float> matrix(rows * columns);
-  for (uint64_t row = 0; row < rows; ++row) {
-    for (uint64_t column = 0; column < columns; ++column) {
-      matrix[row * columns + column] = format.widen(data[at(row, column)]);
-    }
-  }
-  return matrix;
-}
+/// One side of a product in L0: `outer` rows or columns of the result by `depth`, in fractals of 16 by one block.
+struct Side {
+  const uint8_t* data;
+  const uint8_t* scales;
+  uint64_t outer;
+  bool by_strips;  ///< NZ or ZN; otherwise ZZ.
 
-/// L0A is NZ or ZZ, L0B is ZN, and L0C is NZ.
-void product(float* c, const uint16_t* a, const uint16_t* b, const AscendC::MmadParams& params, Format format,
-             bool left_is_nz) {
-  const uint64_t m = fractals(params.m) * kSide;
-  const uint64_t n = fractals(params.n) * kSide;
+  /// Row-major.
+  [[nodiscard]] std::vector<float> values(Type type, uint64_t depth) const {
+    const uint64_t strip = kBlockBytes / bytes_of(type);
+    const uint64_t strips = (depth + strip - 1) / strip;
+    std::vector<float> matrix(outer * depth);
+    for (uint64_t row = 0; row < outer; ++row) {
+      for (uint64_t index = 0; index < strips; ++index) {
+        const uint64_t fractal = by_strips ? index * fractals(outer) + row / kSide : row / kSide * strips + index;
+        float* target = &matrix[row * depth + index * strip];
+        widen(type, data + fractal * kFractalBytes + row % kSide * kBlockBytes, target,
+              std::min(strip, depth - index * strip));
+        if (scales == nullptr) continue;
+        const uint8_t code = scales[(row / kSide * strips / 2 + index / 2) * kBlockBytes + row % kSide * 2 + index % 2];
+        for (uint64_t lane = 0; lane < strip; ++lane) target[lane] *= e8m0_to_float(code);
+      }
+    }
+    return matrix;
+  }
+};
+
+/// L0C is NZ.
+template <class Sum>
+void product(Sum* c, const Side& a, const Side& b, const AscendC::MmadParams& params, Type type) {
   const uint64_t k = params.k;
-  const std::vector<float> left = widen(a, format, m, k, [&](uint64_t row, uint64_t inner) {
-    const uint64_t fractal =
-        left_is_nz ? inner / kSide * fractals(m) + row / kSide : row / kSide * fractals(k) + inner / kSide;
-    return fractal * kArea + row % kSide * kSide + inner % kSide;
-  });
-  const std::vector<float> right = widen(b, format, k, n, [&](uint64_t inner, uint64_t column) {
-    return (inner / kSide * n + column) * kSide + inner % kSide;
-  });
-  for (uint64_t strip = 0; strip < n; strip += kSide) {
-    for (uint64_t row = 0; row < m; ++row, c += kSide) {
-      std::array<float, kSide> sums{};
+  const std::vector<float> left = a.values(type, k);
+  const std::vector<float> right = b.values(type, k);
+  std::vector<Sum> terms(k * kSide);
+  for (uint64_t strip = 0; strip < b.outer; strip += kSide) {
+    for (uint64_t i = 0; i < terms.size(); ++i) terms[i] = static_cast<Sum>(right[(strip + i % kSide) * k + i / kSide]);
+    for (uint64_t row = 0; row < a.outer; ++row, c += kSide) {
+      std::array<Sum, kSide> sums{};
       if (!params.cmatrixInitVal) std::copy_n(c, kSide, sums.begin());
-      const float* factors = &left[row * k];
-      const float* terms = &right[strip];
-      for (uint64_t inner = 0; inner < k; ++inner, terms += n) {
-        for (uint64_t lane = 0; lane < kSide; ++lane) sums[lane] += factors[inner] * terms[lane];
+      for (uint64_t inner = 0; inner < k; ++inner) {
+        const auto factor = static_cast<Sum>(left[row * k + inner]);
+        for (uint64_t lane = 0; lane < kSide; ++lane) sums[lane] += factor * terms[inner * kSide + lane];
       }
       std::copy(sums.begin(), sums.end(), c);
     }
@@ -85,63 +106,107 @@ void nz_to_rows(uint8_t* target, const float* source, const FixpipeShape& shape,
 
 }  // namespace
 
-Format format_of(half /*type*/) { return {float16_to_float, float_to_float16}; }
-Format format_of(bfloat16_t /*type*/) { return {bfloat16_to_float, float_to_bfloat16}; }
-
-void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Site site) {
+void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Type type,
+               Site site) {
   Call call("LoadData", Pipe::mte1, site);
   const uint64_t count = params.repeatTimes;
-  const auto* in =
-      call.operand<uint16_t>(Use::read, Memory::l1, source, {kFractalBytes, count, params.srcStride * kFractalBytes});
-  auto* out = call.operand<uint16_t>(Use::write, operand_buffer(target), target, {count * kFractalBytes});
+  const uint64_t stride = params.srcStride * kFractalBytes;
+  const uint8_t* in = call.operand(Use::read, Memory::l1, source, {kFractalBytes, count, stride});
+  uint8_t* out = call.operand(Use::write, operand_buffer(target), target, {count * kFractalBytes});
+  call.require(!params.ifTranspose || bytes_of(type) == 2, HazardKind::bad_parameter, "transposes 16-bit types only");
   call.issue([=] {
-    for (uint64_t i = 0; i < count; ++i)
-      move_fractal(out + i * kArea, in + i * params.srcStride * kArea, params.ifTranspose);
-  });
-}
-
-void load_matrix(const Address& target, const Address& source, const AscendC::LoadData2DParamsV2& params, Site site) {
-  Call call("LoadData", Pipe::mte1, site);
-  const uint64_t down = params.mStep;
-  const uint64_t across = params.kStep;
-  const auto source_stride = static_cast<uint64_t>(params.srcStride);
-  const bool transpose = params.ifTranspose;
-  const auto* in = call.operand<uint16_t>(Use::read, Memory::l1, source,
-                                          {down * kFractalBytes, across, source_stride * kFractalBytes});
-  const Extent written{(transpose ? across : down) * kFractalBytes, transpose ? down : across,
-                       params.dstStride * kFractalBytes};
-  auto* out = call.operand<uint16_t>(Use::write, operand_buffer(target), target, written);
-  call.require_direct_paths("LoadData2DParamsV2");
-  call.require_between("mStep", down, 1, 255);
-  call.require_between("kStep", across, 1, 255);
-  call.issue([=] {
-    for (uint64_t j = 0; j < across; ++j) {
-      for (uint64_t i = 0; i < down; ++i) {
-        const uint64_t place = transpose ? i * params.dstStride + j : j * params.dstStride + i;
-        move_fractal(out + place * kArea, in + (j * source_stride + i) * kArea, transpose);
+    for (uint64_t i = 0; i < count; ++i) {
+      if (params.ifTranspose) {
+        transpose_square(out + i * kFractalBytes, in + i * stride, 2);
+      } else {
+        std::memcpy(out + i * kFractalBytes, in + i * stride, kFractalBytes);
       }
     }
   });
 }
 
+void load_squares(const Address& target, const Address& source, const AscendC::LoadData2dTransposeParams& params,
+                  Site site) {
+  Call call("LoadDataWithTranspose", Pipe::mte1, site);
+  const Extent read{2 * kFractalBytes, params.repeatTimes, params.srcStride * (2 * kFractalBytes)};
+  const Extent written{2 * kFractalBytes, params.repeatTimes, (params.dstGap + 1) * kFractalBytes};
+  const uint8_t* in = call.operand(Use::read, Memory::l1, source, read);
+  uint8_t* out = call.operand(Use::write, operand_buffer(target), target, written);
+  call.issue([=] {
+    for (uint64_t i = 0; i < read.count; ++i) transpose_square(out + i * written.stride, in + i * read.stride, 1);
+  });
+}
+
+void load_matrix(const Address& target, const Address& source, const AscendC::LoadData2DParamsV2& params, Type type,
+                 const std::optional<MxScales>& scales, Site site) {
+  Call call("LoadData", Pipe::mte1, site);
+  const uint64_t size = bytes_of(type);
+  const uint64_t square = 2 * kFractalBytes / size;
+  const Extent read{params.mStep * kFractalBytes, params.kStep, params.srcStride * kFractalBytes};
+  const Extent written{params.ifTranspose ? read.count * square : read.bytes,
+                       params.ifTranspose ? read.bytes / square : read.count, params.dstStride * kFractalBytes};
+  const uint8_t* in = call.operand(Use::read, Memory::l1, source, read);
+  const uint8_t* scales_in = nullptr;
+  uint8_t* scales_out = nullptr;
+  const AscendC::LoadData2DMxParams mx = scales ? scales->params : AscendC::LoadData2DMxParams();
+  const uint64_t line = uint64_t{mx.yStep} * kBlockBytes;
+  if (scales) {
+    const uint64_t skipped = (uint64_t{mx.xStartPosition} * mx.srcStride + mx.yStartPosition) * kBlockBytes;
+    scales_in = call.operand(Use::read, Memory::l1, scales->source,
+                             {line, mx.xStep, uint64_t{mx.srcStride} * kBlockBytes, skipped});
+    scales_out =
+        call.operand(Use::write, Memory::l1, scales_of(target), {line, mx.xStep, uint64_t{mx.dstStride} * kBlockBytes});
+  }
+  uint8_t* out = call.operand(Use::write, operand_buffer(target), target, written);
+  call.require_direct_paths("LoadData2DParamsV2");
+  call.require_between("mStep", params.mStep, 1, 255);
+  call.require_between("kStep", params.kStep, 1, 255);
+  call.require(!params.ifTranspose || read.bytes % square == 0, HazardKind::bad_parameter,
+               "needs an even mStep to transpose bytes");
+  call.issue([=] {
+    for (uint64_t strip = 0; strip < read.count; ++strip) {
+      if (!params.ifTranspose) std::memcpy(out + strip * written.stride, in + strip * read.stride, read.bytes);
+      for (uint64_t band = 0; params.ifTranspose && band < written.count; ++band) {
+        transpose_square(out + band * written.stride + strip * square, in + strip * read.stride + band * square, size);
+      }
+    }
+    for (uint64_t x = 0; x < mx.xStep; ++x) {
+      std::memcpy(scales_out + x * mx.dstStride * kBlockBytes, scales_in + x * mx.srcStride * kBlockBytes, line);
+    }
+  });
+}
+
 void multiply(const Address& result, const Address& left, const Address& right, const AscendC::MmadParams& params,
-              Format format, Site site) {
-  Call call("Mmad", Pipe::matrix, site);
+              Type type, Site site) {
+  const bool mx = type == Type::e4m3;
+  Call call(mx ? "MmadMx" : "Mmad", Pipe::matrix, site);
   const uint64_t m = fractals(params.m);
   const uint64_t n = fractals(params.n);
-  const uint64_t k = fractals(params.k);
-  const auto* a = call.operand<uint16_t>(Use::read, Memory::l0a, left, {m * k * kFractalBytes});
-  const auto* b = call.operand<uint16_t>(Use::read, Memory::l0b, right, {k * n * kFractalBytes});
+  const uint64_t k = (params.k * bytes_of(type) + kBlockBytes - 1) / kBlockBytes;
+  const auto operand = [&](Memory memory, const Address& address, uint64_t outer, bool by_strips) {
+    const uint8_t* data = call.operand(Use::read, memory, address, {outer * k * kFractalBytes});
+    if (!mx) return Side{data, nullptr, outer * kSide, by_strips};
+    call.require(address.offset % 1024 == 0, HazardKind::misaligned, "needs its operands at multiples of 1024 bytes");
+    return Side{data, call.operand(Use::read, Memory::l1, scales_of(address), {outer * k * kSide}), outer * kSide,
+                by_strips};
+  };
+  if (mx) call.require_direct_paths("MX products");
+  call.require(!mx || params.k % kMxPair == 0, HazardKind::bad_parameter, "has k = ", params.k,
+               ", not a multiple of 64");
+  const Side a = operand(Memory::l0a, left, m, call.chip().generation == Generation::a5);
+  const Side b = operand(Memory::l0b, right, n, true);
   if (!params.cmatrixInitVal) call.operand(Use::read, Memory::l0c, result, {m * n * kArea * 4});
-  auto* c = call.operand<float>(Use::write, Memory::l0c, result, {m * n * kArea * 4});
+  uint8_t* c = call.operand(Use::write, Memory::l0c, result, {m * n * kArea * 4});
   call.require(result.offset % 1024 == 0, HazardKind::misaligned, "needs its result at a multiple of 1024 bytes");
   call.require_between("m", params.m, 2, 4095);  // One row would be read in another layout.
   call.require_between("n", params.n, 1, 4095);
   call.require_between("k", params.k, 1, 4095);
-  call.takes(static_cast<double>(m * n * k));
+  call.takes({static_cast<double>(m * n * k)});
   call.instruction().completes_in_order = (params.m / kSide) * (params.n / kSide) >= 10;
-  call.issue(
-      [=, left_is_nz = call.chip().generation == Generation::a5] { product(c, a, b, params, format, left_is_nz); });
+  call.issue([=] {
+    if (type == Type::int8) return product(reinterpret_cast<int32_t*>(c), a, b, params, type);
+    product(reinterpret_cast<float*>(c), a, b, params, type);
+  });
 }
 
 void move_to_gm(const Address& target, const Address& source, const FixpipeShape& shape, bool relu, Site site) {

@@ -22,6 +22,19 @@ struct LoadData2DParamsV2 {
   bool ifTranspose = false;
 };
 
+/// repeatTimes squares of 32 bytes a side. srcStride counts squares, and dstGap fractals after the first of each.
+struct LoadData2dTransposeParams {
+  uint8_t repeatTimes = 0;
+  uint16_t srcStride = 0, dstGap = 0;
+};
+
+/// All in fractals of 16 by 2 scales. x runs along the rows or columns of the result, and y along the sum.
+struct LoadData2DMxParams {
+  uint16_t xStartPosition = 0, yStartPosition = 0;
+  uint8_t xStep = 0, yStep = 0;
+  uint16_t srcStride = 0, dstStride = 0;
+};
+
 struct MmadParams {
   uint16_t m = 0, n = 0, k = 0;
   bool cmatrixInitVal = true;
@@ -45,10 +58,20 @@ struct FixpipeShape {
   uint32_t dstStride;
 };
 
-void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Site site);
-void load_matrix(const Address& target, const Address& source, const AscendC::LoadData2DParamsV2& params, Site site);
+struct MxScales {
+  Address source;
+  AscendC::LoadData2DMxParams params;
+};
+
+void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Type type,
+               Site site);
+void load_squares(const Address& target, const Address& source, const AscendC::LoadData2dTransposeParams& params,
+                  Site site);
+void load_matrix(const Address& target, const Address& source, const AscendC::LoadData2DParamsV2& params, Type type,
+                 const std::optional<MxScales>& scales, Site site);
+/// E4M3 takes the scales that were loaded with it.
 void multiply(const Address& result, const Address& left, const Address& right, const AscendC::MmadParams& params,
-              Format format, Site site);
+              Type type, Site site);
 void move_to_gm(const Address& target, const Address& source, const FixpipeShape& shape, bool relu, Site site);
 void move_to_ub(const Address& target, const Address& source, const FixpipeShape& shape, uint8_t dual, bool is_to_ub,
                 Site site);
@@ -75,34 +98,51 @@ struct FixpipeParamsArch3510 : model::FixpipeShape {
 template <class T>
 void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params,
               Site site = Site()) {
-  static_assert(sizeof(T) == 2);
-  model::load_line(address_of(dst), address_of(src), params, site);
+  model::load_line(address_of(dst), address_of(src), params, model::type_of(T{}), site);
 }
 
 template <class T>
 void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParamsV2& params,
               Site site = Site()) {
-  static_assert(sizeof(T) == 2);
-  model::load_matrix(address_of(dst), address_of(src), params, site);
+  model::load_matrix(address_of(dst), address_of(src), params, model::type_of(T{}), std::nullopt, site);
 }
 
-template <class T>
-void Mmad(const LocalTensor<float>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter,
-          const MmadParams& params, Site site = Site()) {
-  model::multiply(address_of(dst), address_of(fm), address_of(filter), params, model::format_of(T{}), site);
+inline void LoadData(const LocalTensor<fp8_e4m3fn_t>& dst, const LocalTensor<fp8_e4m3fn_t>& src,
+                     const LocalTensor<fp8_e8m0_t>& src_mx, const LoadData2DParamsV2& params,
+                     const LoadData2DMxParams& mx_params, Site site = Site()) {
+  model::load_matrix(address_of(dst), address_of(src), params, model::Type::e4m3,
+                     model::MxScales{address_of(src_mx), mx_params}, site);
+}
+
+inline void LoadDataWithTranspose(const LocalTensor<int8_t>& dst, const LocalTensor<int8_t>& src,
+                                  const LoadData2dTransposeParams& params, Site site = Site()) {
+  model::load_squares(address_of(dst), address_of(src), params, site);
+}
+
+template <class Sum, class T>
+void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const MmadParams& params,
+          Site site = Site()) {
+  static_assert(std::is_same_v<T, int8_t> ? std::is_same_v<Sum, int32_t>
+                                          : sizeof(T) == 2 && std::is_same_v<Sum, float>);
+  model::multiply(address_of(dst), address_of(fm), address_of(filter), params, model::type_of(T{}), site);
+}
+
+inline void MmadMx(const LocalTensor<float>& dst, const LocalTensor<fp8_e4m3fn_t>& fm,
+                   const LocalTensor<fp8_e4m3fn_t>& filter, const MmadParams& params, Site site = Site()) {
+  model::multiply(address_of(dst), address_of(fm), address_of(filter), params, model::Type::e4m3, site);
 }
 
 template <class T, class U>
 void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
              Site site = Site()) {
-  static_assert(std::is_same_v<T, float> && std::is_same_v<U, float>);
+  static_assert(std::is_same_v<T, U> && sizeof(T) == 4);
   model::move_to_gm(address_of(dst), address_of(src), params, params.reluEn, site);
 }
 
 template <class T, class U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR>
 void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsArch3510<kConfig.format>& params,
              Site site = Site()) {
-  static_assert(std::is_same_v<T, float> && std::is_same_v<U, float>);
+  static_assert(std::is_same_v<T, U> && sizeof(T) == 4);
   model::move_to_ub(address_of(dst), address_of(src), params, params.dualDstCtl, kConfig.isToUB, site);
 }
 

@@ -15,6 +15,12 @@ struct half {
 struct bfloat16_t {
   uint16_t bits;
 };
+struct fp8_e4m3fn_t {
+  uint8_t bits;
+};
+struct fp8_e8m0_t {
+  uint8_t bits;
+};
 
 namespace fourstroke::ascend::model {
 
@@ -30,13 +36,21 @@ Address local_address(Memory memory, uint64_t offset, uint64_t bytes);
 Address global_address(const void* pointer, std::optional<uint64_t> bytes);
 void read_scalar(const Address& address, void* value, uint64_t bytes, Site site);
 
-/// How to read and write a 16-bit float.
-struct Format {
-  float (*widen)(uint16_t);
-  uint16_t (*narrow)(float);
-};
-Format format_of(half);
-Format format_of(bfloat16_t);
+enum class Type : uint8_t { int8, uint8, e4m3, float16, bfloat16, int32, float32 };
+
+constexpr Type type_of(int8_t /*value*/) { return Type::int8; }
+constexpr Type type_of(uint8_t /*value*/) { return Type::uint8; }
+constexpr Type type_of(fp8_e4m3fn_t /*value*/) { return Type::e4m3; }
+constexpr Type type_of(half /*value*/) { return Type::float16; }
+constexpr Type type_of(bfloat16_t /*value*/) { return Type::bfloat16; }
+constexpr Type type_of(int32_t /*value*/) { return Type::int32; }
+constexpr Type type_of(float /*value*/) { return Type::float32; }
+
+constexpr uint64_t bytes_of(Type type) { return type <= Type::e4m3 ? 1 : type <= Type::bfloat16 ? 2 : 4; }
+
+/// Narrowing rounds to nearest, ties to even. Integers saturate, and E4M3 overflows to NaN.
+void widen(Type type, const uint8_t* source, float* target, uint64_t count);
+void narrow(Type type, const float* source, uint8_t* target, uint64_t count);
 
 }  // namespace fourstroke::ascend::model
 

@@ -21,12 +21,13 @@ void require_no_partial_overlap(Call& call, const Address& target, const Address
   call.require(distance == 0 || distance >= bytes, HazardKind::bad_parameter, "overlaps its source in part");
 }
 
-template <class Operation>
-void elementwise(const char* name, Floats dst, Floats src0, Floats src1, uint32_t count, Site site, Operation apply) {
+template <class T, class Operation>
+void elementwise(const char* name, const AscendC::LocalTensor<T>& dst, const AscendC::LocalTensor<T>& src0,
+                 const AscendC::LocalTensor<T>& src1, uint32_t count, Site site, Operation apply) {
   Call call(name, Pipe::vector, site);
-  const float* a = array_in_ub(call, Use::read, address_of(src0), count);
-  const float* b = array_in_ub(call, Use::read, address_of(src1), count);
-  float* out = array_in_ub(call, Use::write, address_of(dst), count);
+  const T* a = array_in_ub<T>(call, Use::read, address_of(src0), count);
+  const T* b = array_in_ub<T>(call, Use::read, address_of(src1), count);
+  T* out = array_in_ub<T>(call, Use::write, address_of(dst), count);
   require_no_partial_overlap(call, address_of(dst), address_of(src0), count * sizeof(float));
   require_no_partial_overlap(call, address_of(dst), address_of(src1), count * sizeof(float));
   call.issue([=] { std::transform(a, a + count, b, out, apply); });
@@ -92,11 +93,54 @@ void require_matching_tiling(Call& call, const AscendC::SoftMaxTiling& tiling, c
 
 }  // namespace
 
-void narrow(const Address& target, const Address& source, uint32_t count, Format format, Site site) {
+void cast(const Address& target, Type to, const Address& source, Type from, bool rounds, uint32_t count, Site site) {
+  struct Conversion {
+    Type from, to;
+    bool rounds, on_910b;
+  };
+  using enum Type;
+  constexpr Conversion kConversions[] = {
+      {float32, float16, true, true},  {float32, bfloat16, true, true},  {float32, e4m3, true, false},
+      {float16, float32, false, true}, {float16, bfloat16, true, false}, {float16, int8, true, true},
+      {int8, float16, false, true},    {int32, float32, true, true},     {int32, uint8, false, false}};
   Call call("Cast", Pipe::vector, site);
-  const float* in = array_in_ub(call, Use::read, source, count);
-  auto* out = array_in_ub<uint16_t>(call, Use::write, target, count);
-  call.issue([=] { std::transform(in, in + count, out, format.narrow); });
+  const auto* in = array_in_ub<uint8_t>(call, Use::read, source, count * bytes_of(from));
+  auto* out = array_in_ub<uint8_t>(call, Use::write, target, count * bytes_of(to));
+  const auto offered = [&](const Conversion& known) {
+    return known.from == from && known.to == to && known.rounds == rounds &&
+           (known.on_910b || call.chip().generation == Generation::a5);
+  };
+  call.require(std::any_of(std::begin(kConversions), std::end(kConversions), offered), HazardKind::unsupported,
+               "has types or a rounding that the ", call.chip().name, " or the model lacks");
+  const bool apart =
+      target.offset + count * bytes_of(to) <= source.offset || source.offset + count * bytes_of(from) <= target.offset;
+  call.require(apart || (target.offset == source.offset && bytes_of(to) == bytes_of(from)), HazardKind::bad_parameter,
+               "overlaps its source in part");
+  call.issue([=] {
+    std::vector<float> values(count);
+    widen(from, in, values.data(), count);
+    narrow(to, values.data(), out, count);
+  });
+}
+
+void reduce_to_maxima(const Address& target, uint64_t step, const Address& source, const Extent& rows,
+                      int32_t block_stride, Site site) {
+  Call call("ReduceRepeat", Pipe::vector, site);
+  const auto* in = call.operand<float>(Use::read, Memory::ub, source, rows);
+  // Its target need only start on a number.
+  const uint64_t skipped = target.offset % kBlockBytes / 4 * 4;
+  auto* out = call.operand<float>(Use::write, Memory::ub, {target.storage, target.offset - skipped, target.limit},
+                                  {4, rows.count, 4 * step, skipped});
+  call.require_between("mask", rows.bytes / 4, 1, kLanes);
+  call.require_between("repeatTime", rows.count, 1, 255);
+  call.require(block_stride == 1, HazardKind::unsupported, "is modelled for a block stride of 1 only");
+  call.takes({kReducePasses});
+  call.issue([=] {
+    for (uint64_t row = 0; row < rows.count; ++row) {
+      const float* first = in + row * rows.stride / 4;
+      out[row * step] = *std::max_element(first, first + rows.bytes / 4);
+    }
+  });
 }
 
 void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tiling,
@@ -114,7 +158,7 @@ void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tili
   float* sums = state(Use::write, operands.sum);
   float* weights = array_in_ub(call, Use::write, operands.weights, rows * keys);
   array_in_ub<uint8_t>(call, Use::by_product, operands.scratch, tiling.scratch_bytes);
-  call.takes(kSoftmaxPasses);
+  call.takes({kSoftmaxPasses, kSoftmaxPasses});
   call.issue([=] {
     for (uint64_t row = 0; row < rows; ++row) {
       const uint64_t block = row * kBlockFloats;
@@ -168,6 +212,46 @@ void Mins(Floats dst, Floats src, float scalar, int32_t count, Site site) {
   model::elementwise("Mins", dst, src, src, count, site, [=](float x, float) { return std::min(x, scalar); });
 }
 
+void Abs(Floats dst, Floats src, int32_t count, Site site) {
+  model::elementwise("Abs", dst, src, src, count, site, [](float x, float) { return std::abs(x); });
+}
+
+void Adds(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
+  model::elementwise("Adds", dst, src, src, count, site,
+                     [=](int64_t x, int32_t) { return static_cast<int32_t>(x + scalar); });
+}
+
+void Muls(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
+  model::elementwise("Muls", dst, src, src, count, site,
+                     [=](int64_t x, int32_t) { return static_cast<int32_t>(x * scalar); });
+}
+
+void Maxs(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
+  model::elementwise("Maxs", dst, src, src, count, site, [=](int32_t x, int32_t) { return std::max(x, scalar); });
+}
+
+void ShiftRight(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
+  model::elementwise("ShiftRight", dst, src, src, count, site, [=](int32_t x, int32_t) { return x >> scalar; });
+}
+
+void Brcb(Floats dst, Floats src, uint8_t repeats, const BrcbRepeatParams& params, Site site) {
+  using fourstroke::ascend::kBlockFloats;
+  model::Call call("Brcb", model::Pipe::vector, site);
+  const uint64_t count = uint64_t{repeats} * kBlockFloats;
+  const float* in = model::array_in_ub(call, model::Use::read, address_of(src), count);
+  float* out = model::array_in_ub(call, model::Use::write, address_of(dst), count * kBlockFloats);
+  call.require(params.dstBlkStride == 1 && params.dstRepStride == 8, model::HazardKind::unsupported,
+               "is modelled for a dense target only");
+  call.issue([=] {
+    for (uint64_t i = 0; i < count; ++i) std::fill_n(out + i * kBlockFloats, kBlockFloats, in[i]);
+  });
+}
+
+void Max(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
+         Site site) {
+  model::repeated("Max", dst, src0, src1, mask, repeats, params, site, [](float a, float b) { return std::max(a, b); });
+}
+
 void Exp(Floats dst, Floats src, int32_t count, Site site) {
   model::elementwise("Exp", dst, src, src, count, site, [](float x, float) { return std::exp(x); });
 }
@@ -189,7 +273,7 @@ void Duplicate(const LocalTensor<uint16_t>& dst, uint16_t value, int32_t count, 
 
 void Duplicate(Floats dst, float value, const uint64_t* mask, uint8_t repeats, uint16_t block_stride,
                uint8_t repeat_stride, Site site) {
-  using namespace fourstroke::ascend;
+  using fourstroke::ascend::kBlockFloats;
   model::Call call("Duplicate", model::Pipe::vector, site);
   const uint64_t stride = uint64_t{repeat_stride} * kBlockFloats;
   const uint64_t lanes = mask[0];
@@ -197,10 +281,12 @@ void Duplicate(Floats dst, float value, const uint64_t* mask, uint8_t repeats, u
   for (uint64_t rest = lanes; rest != 0; rest &= rest + (rest & -rest)) {
     const uint64_t skipped = std::countr_zero(rest);
     const uint64_t run = std::countr_one(rest >> skipped);
-    auto* out = call.operand<float>(model::Use::patch, Memory::ub, address_of(dst), {4 * run, repeats, 4 * stride, 4 * skipped});
+    auto* out = call.operand<float>(model::Use::patch, Memory::ub, address_of(dst),
+                                    {4 * run, repeats, 4 * stride, 4 * skipped});
     if (out != nullptr) first = out - skipped;
   }
-  call.require(lanes != 0 && mask[1] == 0, model::HazardKind::bad_parameter, "masks none or more than the 64 lanes of a repeat");
+  call.require(lanes != 0 && mask[1] == 0, model::HazardKind::bad_parameter,
+               "masks none or more than the 64 lanes of a repeat");
   call.require(block_stride == 1, model::HazardKind::unsupported, "is modelled for a block stride of 1 only");
   call.issue([=] {
     for (uint64_t repeat = 0; repeat < repeats; ++repeat) {

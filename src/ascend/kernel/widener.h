@@ -1,0 +1,105 @@
+// V0, AntiQuant's extra stroke: the cube takes no mixed types, so the vector cores widen the codes of K and V for it.
+#pragma once
+
+#include <type_traits>
+
+#include "ascend/kernel/rows.h"
+#include "ascend/kernel/tiles.h"
+
+namespace fourstroke::ascend::kernel {
+
+/// Codes are exact in 16 bits. Only K's scales along the width are applied here, as C1 sums over them.
+template <class Traits>
+class Widener {
+  using Element = typename Traits::Element;
+
+ public:
+  __aicore__ Widener(const TilingData& tiling, const Arguments& arguments, uint32_t core, InboundRing& inbox_ring,
+                     OutboundRing& outbox_ring)
+      : tiling_(tiling),
+        layout_(tiling.layout),
+        arguments_(arguments),
+        tables_(arguments),
+        core_(core),
+        inbox_ring_(inbox_ring),
+        outbox_ring_(outbox_ring) {}
+
+  /// Each vector core takes half of the keys.
+  __aicore__ void widen(const Tile& tile, uint32_t half_index, bool values) {
+    const uint32_t width = values ? tiling_.padded_v_dim : tiling_.padded_dim;
+    const bool scaled = !values && tiling_.scales.key_columns.slots != 0;
+    const uint32_t share = tile.padded_keys() / kVectorCores;
+    const uint32_t end = least((half_index + 1) * share, tile.keys);
+    const uint32_t most = widened_rows(tiling_.block_kv, width);
+    for (uint32_t row = half_index * share; row < end; row += most) {
+      const uint32_t rows = least(most, end - row);
+      const auto codes = local_slot<int8_t, kInbound>(layout_.side_inbox, inbox_ring_.claim());
+      const auto factors = codes[rows * width].template ReinterpretCast<float>();
+      fetch(codes, tile.task, {tile.first_key + row, rows}, values);
+      if (scaled) {
+        const auto staged =
+            workspace_slot<float>(arguments_.scales, tiling_.scales.key_columns, head_owner(tiling_, tile.task));
+        AscendC::DataCopy(factors, staged, flat_copy<float>(width));
+      }
+      inbox_ring_.hand_over();
+      const auto wide = local_slot<Element, kOutbound>(layout_.outbox, outbox_ring_.claim());
+      convert(wide, codes, scaled ? &factors : nullptr, rows, width);
+      vector_barrier();
+      inbox_ring_.release();
+      outbox_ring_.hand_over();
+      const auto target = widened_tile<Element>(tiling_, arguments_.workspace, core_, tile, values);
+      AscendC::DataCopy(target[row * width], wide, flat_copy<Element>(rows * width));
+      outbox_ring_.release();
+    }
+  }
+
+ private:
+  /// The copy fills each row up to a whole block. The cube never loads that part.
+  __aicore__ void fetch(const LocalTensor<int8_t>& codes, const Task& task, KeyRange keys, bool values) const {
+    const Strides& strides = values ? tiling_.v : tiling_.k;
+    const uint32_t width = values ? tiling_.v_head_dim : tiling_.head_dim;
+    for (uint32_t row = 0; row < keys.count;) {
+      const KeyRun run = key_run_at(tiling_, tables_, strides, task, keys.first + row, keys.count - row);
+      AscendC::DataCopyExtParams params;
+      params.blockCount = run.keys;
+      params.blockLen = width;
+      params.srcStride = static_cast<uint32_t>(strides.token - width);
+      AscendC::DataCopyPad(codes[row * pad(width, kBlockBytes)],
+                           global_tensor<int8_t>(values ? arguments_.v : arguments_.k)[run.offset], params,
+                           AscendC::DataCopyPadExtParams<int8_t>());
+      row += run.keys;
+    }
+  }
+
+  /// int8 is cast to float16 alone, and from there only the 950 goes straight to bfloat16.
+  __aicore__ void convert(const LocalTensor<Element>& wide, const LocalTensor<int8_t>& codes,
+                          const LocalTensor<float>* factors, uint32_t rows, uint32_t width) const {
+    using AscendC::RoundMode;
+    const uint32_t count = rows * width;
+    const auto floats = local_slot<float>(layout_.softmax_scratch);
+    const auto halves = floats[count].template ReinterpretCast<half>();
+    if constexpr (std::is_same_v<Element, half>) {
+      if (factors == nullptr) return AscendC::Cast(wide, codes, RoundMode::CAST_NONE, count);
+    }
+    AscendC::Cast(halves, codes, RoundMode::CAST_NONE, count);
+    vector_barrier();
+    if constexpr (Traits::Arch::kCastsBetweenHalves && !std::is_same_v<Element, half>) {
+      if (factors == nullptr) return AscendC::Cast(wide, halves, RoundMode::CAST_RINT, count);
+    }
+    AscendC::Cast(floats, halves, RoundMode::CAST_NONE, count);
+    vector_barrier();
+    if (factors != nullptr) scale_columns(floats, *factors, rows, width);
+    vector_barrier();
+    AscendC::Cast(wide, floats, RoundMode::CAST_RINT, count);
+  }
+
+  const TilingData& tiling_;
+  const BufferLayout& layout_;
+  const Arguments& arguments_;
+  Tables tables_;
+  uint32_t core_;
+  InboundRing& inbox_ring_;
+  OutboundRing& outbox_ring_;
+};
+
+}  // namespace fourstroke::ascend::kernel
