@@ -23,7 +23,15 @@ def plan(
     q: object, k: object, v: object, target: str | None, overrides: dict[str, str], options: Mapping[str, object], /
 ) -> tuple[str, str]: ...
 def simulate(
-    q: object, k: object, v: object, target: str, overrides: dict[str, str], options: Mapping[str, object], with_values: bool | None, with_timeline: bool, /
+    q: object,
+    k: object,
+    v: object,
+    target: str,
+    overrides: dict[str, str],
+    options: Mapping[str, object],
+    with_values: bool | None,
+    with_timeline: bool,
+    /,
 ) -> str: ...
 def tune(
     q: object, k: object, v: object, target: str, overrides: dict[str, str], options: Mapping[str, object], /

@@ -17,7 +17,12 @@ using OnChip = kernel::KernelTraits<kernel::Arch3510, half, true>;
 
 /// Two tasks of five tiles on one core, with rows for both vector cores.
 Case long_run(Overrides set = {}, const char* chip = "950pr") {
-  set.insert({{"block_q", "12"}, {"block_kv", "64"}, {"cores_used", "1"}, {"preload", "2"}, {"score_slots", "2"}, {"pv_slots", "2"}});
+  set.insert({{"block_q", "12"},
+              {"block_kv", "64"},
+              {"cores_used", "1"},
+              {"preload", "2"},
+              {"score_slots", "2"},
+              {"pv_slots", "2"}});
   return {.chip = chip, .kv_len = 300, .set = set};
 }
 

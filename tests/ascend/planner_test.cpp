@@ -210,8 +210,17 @@ TEST(AscendChecklist, EveryCheckOfAVariantCanFail) {
       {"S4", [](KernelPlan& p) { p.workload.visibility.block_rows = 8; }},
       {"S5", [](KernelPlan& p) { p.tiling.block_kv = 48; }},
   };
-  const KernelPlan sound = Case{.heads = 16, .q_len = 1, .kv_len = 8192, .dim = 576, .v_dim = 512, .window = {4000, 0}, .keep_first = 4,
-      .latent = true, .numbers = Numbers::int8, .quantized_output = true}.plan();
+  const KernelPlan sound = Case{.heads = 16,
+                                .q_len = 1,
+                                .kv_len = 8192,
+                                .dim = 576,
+                                .v_dim = 512,
+                                .window = {4000, 0},
+                                .keep_first = 4,
+                                .latent = true,
+                                .numbers = Numbers::int8,
+                                .quantized_output = true}
+                               .plan();
   EXPECT_EQ(failed_checks(sound), std::set<std::string>());
   EXPECT_EQ(variant_checks(sound).size(), damages.size());
   for (const Check& check : variant_checks(sound)) {

@@ -126,7 +126,11 @@ def test_simulate_shows_why_two_slots_are_too_few_for_p(capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["--target", "cpu"], "ascend-950pr"), (["--q-len", 131072, "--values"], "too large"), (["--dtype", "float32"], "float16")],
+    [
+        (["--target", "cpu"], "ascend-950pr"),
+        (["--q-len", 131072, "--values"], "too large"),
+        (["--dtype", "float32"], "float16"),
+    ],
 )
 def test_simulate_refuses_bad_input(capsys, arguments, cause):
     code, out, error = command(capsys, "simulate", *arguments)

@@ -141,12 +141,21 @@ def test_trace_and_plot(capsys, tmp_path):
     assert code == 0 and "bottleneck:" in out and "not on an NPU" in out
     assert "<svg" in (tmp_path / "run.svg").read_text()
     bars = [event for event in json.loads((tmp_path / "[b]run.json").read_text())["traceEvents"] if event["ph"] == "X"]
-    last = [max(e["ts"] + e["dur"] for e in bars if (e["name"], e["args"]["tile"]) == (name, 2)) for name in ("C1", "V1", "C2", "V2")]
+    last = [
+        max(e["ts"] + e["dur"] for e in bars if (e["name"], e["args"]["tile"]) == (name, 2))
+        for name in ("C1", "V1", "C2", "V2")
+    ]
     assert last == sorted(last)
 
 
 @pytest.mark.parametrize(
-    "flags", [["--plot", "run.txt"], ["--trace", "missing/run.json"], ["--trace", "run.json", "--set", "block_kv=1"], ["--page-size", 0]]
+    "flags",
+    [
+        ["--plot", "run.txt"],
+        ["--trace", "missing/run.json"],
+        ["--trace", "run.json", "--set", "block_kv=1"],
+        ["--page-size", 0],
+    ],
 )
 def test_a_refused_simulation_writes_nothing(capsys, tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)

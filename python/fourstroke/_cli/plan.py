@@ -33,12 +33,14 @@ def _tuning_report(tuning: dict[str, Any]) -> str:
     def row(name: str, plan: dict[str, Any]) -> str:
         flags = " ".join(f"--set {key}={value}" for key, value in plan["set"].items())
         simulated = "deadlock" if plan["estimated_us"] is None else f"{plan['estimated_us']:.1f}"
-        return f"| {name} | {simulated} | {plan['closed_form_us']:.1f} | {plan['m_eff']} x {plan['block_kv']} | {flags} |"
+        return (
+            f"| {name} | {simulated} | {plan['closed_form_us']:.1f} | {plan['m_eff']} x {plan['block_kv']} | {flags} |"
+        )
 
     return "\n".join(
         [
             "## Tuning\n",
-            f"The fastest of {tuning['tried']} legal plans, by the model's estimate. The report above is the default's.\n",
+            f"The fastest of {tuning['tried']} legal plans, by the model's estimate. The report is the default's.\n",
             "| plan | simulated (us) | closed form (us) | mEff x Bk | flags |\n|---|---|---|---|---|",
             *(row(str(place), plan) for place, plan in enumerate(tuning["best"], 1)),
             row("default", tuning["default"]),

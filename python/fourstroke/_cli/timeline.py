@@ -11,7 +11,9 @@ _PLOTTED_TILES = 14
 
 def _title(outcome: dict[str, Any]) -> str:
     plan = outcome["plan"]
-    return f"{plan['target']}, tiles of {plan['m_eff']} rows x {plan['block_kv']} keys: estimated on a model, not measured"
+    return (
+        f"{plan['target']}, tiles of {plan['m_eff']} rows x {plan['block_kv']} keys: estimated on a model, not measured"
+    )
 
 
 def trace(outcome: dict[str, Any], path: Path) -> None:
@@ -20,7 +22,8 @@ def trace(outcome: dict[str, Any], path: Path) -> None:
     processes = {core: number for number, core in enumerate(_CORES, 1)}
     threads = {lane: number for number, lane in enumerate(sorted({(s["core"], s["pipe"]) for s in spans}), 10)}
     events: list[dict[str, Any]] = [
-        {"ph": "M", "name": "process_name", "pid": processes[core], "args": {"name": name}} for core, name in _CORES.items()
+        {"ph": "M", "name": "process_name", "pid": processes[core], "args": {"name": name}}
+        for core, name in _CORES.items()
     ]
     events += [
         {"ph": "M", "name": "thread_name", "pid": processes[core], "tid": thread, "args": {"name": pipe}}
@@ -76,7 +79,13 @@ def plot(outcome: dict[str, Any], path: Path) -> None:
     axes.set(xlim=(0, end / cycles_per_us), ylim=(2.6, -0.6), xlabel="microseconds", title=_title(outcome))
     axes.set_yticks(range(len(_CORES)), list(_CORES.values()))
     axes.spines[["top", "right"]].set_visible(False)
-    names = {"C1": "C1: QK\u1d40", "V1": "V1: softmax", "C2": "C2: PV", "V2": "V2: rescale and add", "V0": "V0: widen K, V"}
+    names = {
+        "C1": "C1: QK\u1d40",
+        "V1": "V1: softmax",
+        "C2": "C2: PV",
+        "V2": "V2: rescale and add",
+        "V0": "V0: widen K, V",
+    }
     drawn = {stroke for _, stroke, _ in strokes}
     handles = [Patch(color=color, label=names[stroke]) for stroke, color in _COLORS.items() if stroke in drawn]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(_COLORS), frameon=False)

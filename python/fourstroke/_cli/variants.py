@@ -18,11 +18,19 @@ _MOST_ENTRIES = 2**26
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shape.add_arguments(parser)
     variants = parser.add_argument_group("variants")
-    variants.add_argument("--quantize", choices=("mxfp8", "int8", "antiquant"), help="q, k and v; antiquant is a plain q over int8 k and v")
+    variants.add_argument(
+        "--quantize",
+        choices=("mxfp8", "int8", "antiquant"),
+        help="q, k and v; antiquant is a plain q over int8 k and v",
+    )
     variants.add_argument("--out-format", choices=("mxfp8",), help="quantize the result")
     variants.add_argument("--page-size", type=shape.count, metavar="N", help="K and V lie in shuffled pages of N keys")
-    variants.add_argument("--block-mask", type=float, metavar="SHARE", help="a random mask that keeps this share of the blocks")
-    variants.add_argument("--block-size", type=shape.count, default=128, metavar="N", help="queries and keys a block; default: 128")
+    variants.add_argument(
+        "--block-mask", type=float, metavar="SHARE", help="a random mask that keeps this share of the blocks"
+    )
+    variants.add_argument(
+        "--block-size", type=shape.count, default=128, metavar="N", help="queries and keys a block; default: 128"
+    )
 
 
 def read_problem(args: argparse.Namespace) -> tuple[tuple[Any, Any, Any], dict[str, Any]]:
@@ -34,7 +42,9 @@ def read_problem(args: argparse.Namespace) -> tuple[tuple[Any, Any, Any], dict[s
     if args.page_size is not None:
         pages = _pieces("--page-size", sizes.kv_len, args.page_size)
         _check_entries("--page-size", sizes.batch * pages)
-        pool = dataclasses.replace(sizes, batch=sizes.batch * pages, q_len=0, kv_len=args.page_size, layout=sizes.layout.replace("thd", "bshd"))
+        pool = dataclasses.replace(
+            sizes, batch=sizes.batch * pages, q_len=0, kv_len=args.page_size, layout=sizes.layout.replace("thd", "bshd")
+        )
         _, k, v = pool.placeholders()
         options["block_table"] = rng.permutation(pool.batch).reshape(sizes.batch, pages)
         options["kv_lens"] = np.full(sizes.batch, sizes.kv_len)
@@ -54,7 +64,9 @@ def read_problem(args: argparse.Namespace) -> tuple[tuple[Any, Any, Any], dict[s
     kv_layout = sizes.layout if args.page_size is None else pool.layout
     keys_in_codes, values_in_codes = _quantized(k, format, "k", kv_layout), _quantized(v, format, "v", kv_layout)
     if sizes.v_in_k and format == "int8":  # MX scales run along another axis for V, so that cannot be a view.
-        values_in_codes = dataclasses.replace(keys_in_codes, data=keys_in_codes.data[..., : sizes.v_head_dim], role="v", head_dim=0)
+        values_in_codes = dataclasses.replace(
+            keys_in_codes, data=keys_in_codes.data[..., : sizes.v_head_dim], role="v", head_dim=0
+        )
     queries = q if args.quantize == "antiquant" else _quantized(q, format, "q", sizes.layout)
     return (queries, keys_in_codes, values_in_codes), options
 

@@ -42,7 +42,8 @@ Cost cost_of(const Instruction& instruction, Effort effort) {
     case Pipe::matrix:
       return {static_cast<float>(kCubeStartCycles + effort.passes)};
     case Pipe::vector:
-      return {static_cast<float>(effort.starts * kVectorStartCycles + effort.passes * repeats_of(instruction) * kRepeatCycles)};
+      return {static_cast<float>(effort.starts * kVectorStartCycles +
+                                 effort.passes * repeats_of(instruction) * kRepeatCycles)};
     default:
       return copy_cost(instruction);
   }

@@ -44,7 +44,7 @@ inline constexpr std::array kChips{
 /// Costs that all chips share, for the planner's estimate and the model's alike. These are published for the 910B:
 inline constexpr double kCubeMacsPerCycle = 4096;  ///< At 16 bits; twice as many at 8.
 inline constexpr double kCubeStartCycles = 6, kVectorStartCycles = 35;
-inline constexpr double kRepeatCycles = 1;  ///< For one pass of a vector core, such as an addition, over 64 floats.
+inline constexpr double kRepeatCycles = 1;    ///< For one pass of a vector core, such as an addition, over 64 floats.
 inline constexpr double kReducePasses = 3.5;  ///< What a reduction over each repeat takes, in additions.
 inline constexpr double kGmBytesPerCycle = 100;  ///< Between one pipe of one core and L2.
 inline constexpr double kL0aBytesPerCycle = 256, kL0bBytesPerCycle = 128;

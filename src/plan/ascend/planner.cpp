@@ -39,7 +39,9 @@ void choose_cube_pieces(const Chip& chip, const Workload& workload, Design& desi
   const uint32_t depth_step = workload.depth_step(), width_step = kBlockBytes / workload.operand_bytes();
   const uint32_t l0a_depth = room_for(chip.capacity(Memory::l0a), rows * operand_bytes, depth_step);
   const uint32_t deepest = std::min(l0a_depth, std::max(workload.padded_dim(), design.block_kv));
-  const uint32_t wanted = design.k_base != 0 ? design.k_base : std::min(deepest, workload.padded_dim() > 256 ? 128 : std::max(workload.padded_dim(), 128U));
+  const uint32_t wanted =
+      design.k_base != 0 ? design.k_base
+                         : std::min(deepest, workload.padded_dim() > 256 ? 128 : std::max(workload.padded_dim(), 128U));
   const uint64_t l0c = chip.capacity(Memory::l0c);
   choose(design.n_base,
          std::min({std::max(workload.padded_v_dim(), design.block_kv),
@@ -162,7 +164,8 @@ class Search {
     }
   }
 
-  /// Splits can also fill a last round of tasks. Then each decision goes up by a step while that gains.
+  /// Splits can also fill a last round of tasks, and zigzag can pair them badly. Then
+  /// each decision goes up by a step while that gains.
   void refine(const Candidate& best) {
     if (pinned_.kv_splits == 0 && workload_.longest_keys >= kSplitFromKeys) {
       const Design start = best.design;
@@ -172,6 +175,11 @@ class Search {
         design.kv_splits = splits;
         consider(design, kSplitGain);
       }
+    }
+    if (pinned_.balance == 0 && workload_.edges() > 0) {
+      Design design = best.design;
+      design.balance = kRoundRobin;
+      consider(design, kSplitGain);
     }
     for (bool gained = true; gained;) {
       gained = false;

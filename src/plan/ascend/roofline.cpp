@@ -26,6 +26,25 @@ double live_share(const Workload& workload, const Design& design) {
   return 1 - std::pow(1 - workload.block_density, blocks);
 }
 
+/// Deals a few rounds of tasks whose weights fall evenly from `heaviest` along each head's blocks of queries.
+double deal(const Workload& workload, const Design& design, uint64_t tasks, double heaviest) {
+  const uint64_t blocks = ceil_div(workload.q_len, design.block_q);
+  const uint64_t per_block = design.kv_splits * ceil_div(workload.group, design.heads_per_task);
+  const double step = 2 * (heaviest - 1) / static_cast<double>(blocks - 1);
+  const uint64_t cores = design.cores_used;
+  double busiest = heaviest;
+  for (const uint64_t core : {uint64_t{0}, cores / 3, 2 * cores / 3, cores - 1}) {
+    double sum = 0;
+    for (uint64_t round = 0; round * cores < tasks; ++round) {
+      const uint64_t index = round * cores + (design.balance == kZigzag && round % 2 == 1 ? cores - 1 - core : core);
+      const uint64_t block = index / per_block % blocks;
+      if (index < tasks) sum += heaviest - step * static_cast<double>(block);
+    }
+    busiest = std::max(busiest, sum);
+  }
+  return busiest;
+}
+
 Load load_of(const Workload& workload, const Design& design) {
   const auto tasks = static_cast<double>(design.row_blocks(workload) * design.kv_splits);
   const double spread = workload.edges() * (design.block_q - 1) / 2.0;
@@ -48,7 +67,11 @@ Load load_of(const Workload& workload, const Design& design) {
   const double heaviest = std::max(longest / std::max(seen, 1.0),
                                    std::ceil(most_tiles / design.kv_splits) * design.kv_splits / std::max(tiles, 1.0));
   double busiest = std::ceil(rounds) * heaviest;
-  if (!even) {
+  constexpr double kFewRounds = 8;
+  if (!even && rounds <= kFewRounds && heaviest <= 2 && workload.q_lens.size() == 1 &&
+      workload.q_len > design.block_q) {
+    busiest = deal(workload, design, static_cast<uint64_t>(tasks), heaviest);
+  } else if (!even) {
     // Zigzag pairs long tasks with short ones. Dealt in turn, the first core gets the longer of each round.
     const double per_head = tasks / workload.batch / workload.kv_heads;
     const double step = 2 * (heaviest - 1) * std::min(1.0, design.cores_used / per_head);

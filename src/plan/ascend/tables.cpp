@@ -21,7 +21,8 @@ std::vector<uint8_t> copy_block_mask(const Problem& problem, const Visibility& r
 uint32_t live_tiles(const TilingData& tiling, const HostTables& tables, const Task& task) {
   if (tiling.visibility.block_rows == 0) return task.end_tile - task.first_tile;
   uint32_t count = 0;
-  for (uint32_t tile = task.first_tile; (tile = next_live_tile(tiling, tables, task, tile)) < task.end_tile; ++tile) ++count;
+  for (uint32_t tile = task.first_tile; (tile = next_live_tile(tiling, tables, task, tile)) < task.end_tile; ++tile)
+    ++count;
   return count;
 }
 

@@ -52,12 +52,12 @@ double widening(const Chip& chip, const Workload& workload, const Design& design
   return std::max(cycles, (cycles + work.chunks * kLatencyCycles + 2 * rows * width / kGmBytesPerCycle) / 2);
 }
 
-void add_quantization(TileCosts& tile, const Chip& chip, const Workload& workload, const Design& design, const VectorWork& work,
-                      double keys) {
+void add_quantization(TileCosts& tile, const Chip& chip, const Workload& workload, const Design& design,
+                      const VectorWork& work, double keys) {
   const double v_dim = workload.padded_v_dim();
   if (workload.numbers == Numbers::mxfp8) {
-    tile.v1 += keys / kMxBlock * (work.flat(kLanes) + work.flat(kReducePasses * kLanes)) + 6 * work.flat(keys / kMxBlock) +
-               work.flat(keys / 4);
+    tile.v1 += keys / kMxBlock * (work.flat(kLanes) + work.flat(kReducePasses * kLanes)) +
+               6 * work.flat(keys / kMxBlock) + work.flat(keys / 4);
   } else if (workload.numbers != Numbers::plain) {
     tile.v1 += 4 * work.by_strips(keys) + work.flat(kReducePasses * kLanes) + 5 * work.flat(kBlockFloats);
     tile.v2 += work.by_strips(v_dim);

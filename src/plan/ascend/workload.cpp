@@ -10,6 +10,7 @@ namespace {
 
 const char* missing_feature(const Problem& problem) {
   const auto starts_late = [](const Sequence& sequence) { return sequence.valid_keys.begin != 0; };
+  if (problem.dropout) return "dropout_p";
   if (problem.chunk != 0) return "chunk";
   if (problem.mask) return "mask";
   if (problem.indices) return "indices";
