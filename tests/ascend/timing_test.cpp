@@ -131,7 +131,7 @@ TEST(AscendTiming, PrefillNearsTheCubesPeakAndDecodeTheMemorys) {
 }
 
 TEST(AscendTuner, GainsLittleOnTheDefaultAndKeepsWhatIsPinned) {
-  const Case setup = llama(1, 256, 256);
+  const Case setup = llama(1, 1024, 1024);
   const Tuning free = tune(setup.problem(), setup.target(), {});
   EXPECT_GT(free.tried, 20);
   EXPECT_LE(free.by_default.estimated_us, 1.05 * free.best.front().estimated_us);

@@ -127,11 +127,15 @@ class Matmul {
   template <bool kTransposeRight>
   __aicore__ void multiply(const Matrix& left, const Matrix& right, Sender<Traits>& sender) {
     const uint32_t width = kTransposeRight ? right.rows : right.columns;
-    for (uint32_t column = 0; column < width; column += tiling_.n_base) {
-      const uint32_t columns = least(tiling_.n_base, width - column);
+    const uint32_t piece_width = even_piece(width, tiling_.n_base, NzMatrix<Element>::kStrip);
+    const uint32_t piece_depth =
+        even_piece(left.columns, tiling_.k_base, Traits::kMx ? kMxPair : NzMatrix<Element>::kStrip);
+    for (uint32_t column = 0; column < width; column += piece_width) {
+      const uint32_t columns = least(piece_width, width - column);
       const auto result = local_slot<Sum, AscendC::TPosition::CO1>(tiling_.layout.results, result_ring_.claim());
-      for (uint32_t inner = 0; inner < left.columns; inner += tiling_.k_base) {
-        accumulate<kTransposeRight>(result, left, right, column, columns, inner);
+      for (uint32_t inner = 0; inner < left.columns; inner += piece_depth) {
+        accumulate<kTransposeRight>(result, left, right, column, columns, inner,
+                                    least(piece_depth, left.columns - inner));
       }
       result_ring_.hand_over();
       sender.send(result, left.rows, column, columns, width);
@@ -145,10 +149,15 @@ class Matmul {
   }
 
  private:
+  /// A piece loads while the one before is multiplied, so a short one leaves the cube waiting for a long one.
+  __aicore__ static uint32_t even_piece(uint32_t length, uint32_t most, uint32_t step) {
+    const uint32_t pieces = pad(length, most) / most;
+    return pad(pad(length, pieces) / pieces, step);
+  }
+
   template <bool kTransposeRight>
   __aicore__ void accumulate(const LocalTensor<Sum>& result, const Matrix& left, const Matrix& right, uint32_t column,
-                             uint32_t columns, uint32_t inner) {
-    const uint32_t depth = least(tiling_.k_base, left.columns - inner);
+                             uint32_t columns, uint32_t inner, uint32_t depth) {
     const uint32_t slot = operand_ring_.claim();
     const auto a = local_slot<Element, AscendC::TPosition::A2>(tiling_.layout.left, slot);
     const auto b = local_slot<Element, AscendC::TPosition::B2>(tiling_.layout.right, slot);

@@ -24,11 +24,19 @@ void choose_pipeline(const Chip& chip, const Workload& workload, Design& design)
   choose(design.balance, workload.edges() > 0 ? kZigzag : kRoundRobin);
 }
 
-/// The splits that give every core a task.
-uint32_t splits_to_fill(uint64_t cores, const Workload& workload, const Design& design) {
-  const uint64_t splits = std::min<uint64_t>(cores / std::max<uint64_t>(design.row_blocks(workload), 1),
-                                             workload.longest_keys / kKeysPerSplit);
-  return workload.longest_keys >= kSplitFromKeys && splits > 1 ? splits : 1;
+/// The splits that leave the busiest core the fewest keys, if each split costs as much as some more.
+uint32_t splits_to_fill(uint32_t cores, const Workload& workload, const Design& design) {
+  constexpr int64_t kKeysForASplit = 256;
+  const auto blocks = static_cast<int64_t>(design.row_blocks(workload));
+  if (workload.longest_keys < kSplitFromKeys || blocks > 4 * int64_t{cores}) return 1;
+  const auto keys_with = [&](uint32_t splits) {
+    return ceil_div(blocks * splits, cores) * (workload.longest_keys / splits + kKeysForASplit);
+  };
+  uint32_t best = 1;
+  for (uint32_t splits = 2; splits <= std::min(cores, workload.longest_keys / kKeysPerSplit); ++splits) {
+    if (keys_with(splits) < keys_with(best)) best = splits;
+  }
+  return best;
 }
 
 /// K_BASE covers the whole width if it can, since each further pass through L0 costs a round of events. Beyond 256 that
@@ -70,7 +78,7 @@ Footprint fit(const Chip& chip, const Workload& workload, const Design& pinned, 
   choose(design.query_slots, pinned.kv_slots > 4 || (workload.latent && pinned.kv_slots == 0) ? 1 : 2);
   choose(design.kv_slots, std::min(kEventIds - design.query_slots, workload.latent ? 5U : 4U));
   const uint32_t chunk_step = design.row_step / kVectorCores;
-  for (;;) {
+  for (bool first = true;; first = false) {
     design.preload = pinned.preload != 0 ? pinned.preload
                      : workload.latent   ? std::clamp(design.kv_slots, 3U, 5U) - 2
                                          : 3;
@@ -81,6 +89,12 @@ Footprint fit(const Chip& chip, const Workload& workload, const Design& pinned, 
     const auto overflow = footprint.overflow(chip);
     const uint32_t least_slots = workload.latent ? std::max(pinned.preload + 1, 2U) : 2;
     if (overflow == Memory::ub && pinned.chunk_rows == 0 && design.chunk_rows > chunk_step) {
+      if (first) {
+        Design least_chunks = design;
+        least_chunks.chunk_rows = chunk_step;
+        if (const Footprint leanest = lay_out(chip, workload, least_chunks); leanest.overflow(chip) == Memory::ub)
+          return leanest;
+      }
       // One more chunk, or the next size down.
       const auto chunks = static_cast<uint32_t>(ceil_div(design.half_rows(), design.chunk_rows));
       design.chunk_rows =
@@ -122,14 +136,16 @@ class Search {
     for (uint32_t rows = most_rows; rows > 0; rows -= design.row_step) {
       Design shaped = design;
       const uint32_t most_heads = std::clamp(rows / std::max(shaped.block_q, 1U), 1U, workload_.group);
-      // As few passes over K and V as these rows allow, and those of even size.
-      choose(shaped.heads_per_task, ceil_div(workload_.group, ceil_div(workload_.group, most_heads)));
+      // As few passes over K and V as these rows allow, and those of even size, up to a whole fractal.
+      const auto even = static_cast<uint32_t>(ceil_div(workload_.group, ceil_div(workload_.group, most_heads)));
+      choose(shaped.heads_per_task, std::min(most_heads, even > kFractal ? pad(even, kFractal) : even));
       choose(shaped.block_q, std::max(1U, std::min(rows / shaped.heads_per_task, workload_.q_len)));
       if (shaped.m_eff() != previous.m_eff()) try_key_blocks(shaped);
       previous = shaped;
     }
     if (!best_) refuse();
     refine(*best_);
+    climb(*best_);
     return *best_;
   }
 
@@ -137,16 +153,21 @@ class Search {
   void try_key_blocks(Design design) {
     choose(design.kv_splits, splits_to_fill(cores_, workload_, design));
     const uint32_t longest = pad(std::max(workload_.longest_keys, 1U), kLanes);
-    for (const uint32_t keys : {1024U, 512U, 384U, 256U, 192U, 128U, 64U}) {
+    double best_rank = kInfinity;
+    for (const uint32_t keys : {1024U, 512U, 384U, 320U, 256U, 192U, 128U, 64U}) {
       if (keys > kLanes && (pinned_.block_kv != 0 || keys >= 2 * longest)) continue;
       if (keys > kMxSlice && workload_.numbers == Numbers::mxfp8) continue;
       Design tiled = design;
       choose(tiled.block_kv, keys);
+      latest_rank_ = kInfinity;
       try_placements(tiled);
+      // Past the best length, shorter tiles only lose more.
+      if (latest_rank_ > 1.1 * best_rank) break;
+      best_rank = std::min(best_rank, latest_rank_);
     }
   }
 
-  /// From the roomiest use of UB to the leanest. One that needs no chunks leaves nothing to gain.
+  /// From the roomiest use of UB to the leanest. One that needs at most two chunks leaves little to gain.
   void try_placements(const Design& design) {
     struct Placement {
       uint32_t score_slots, pv_slots, o_acc;
@@ -160,12 +181,11 @@ class Search {
       choose(placed.pv_slots, pv_slots);
       choose(placed.o_acc, o_acc);
       choose_cube_pieces(chip_, workload_, placed);
-      if (consider(placed) && (placed.chunk_rows == placed.half_rows() || pv_slots != 2)) return;
+      if (consider(placed) && (2 * placed.chunk_rows >= placed.half_rows() || pv_slots != 2)) return;
     }
   }
 
-  /// Splits can also fill a last round of tasks, and zigzag can pair them badly. Then
-  /// each decision goes up by a step while that gains.
+  /// Tries the best tile with other splits, pieces, stages and balance.
   void refine(const Candidate& best) {
     if (pinned_.kv_splits == 0 && workload_.longest_keys >= kSplitFromKeys) {
       const Design start = best.design;
@@ -173,14 +193,35 @@ class Search {
            splits += 1 + splits / 8) {
         Design design = start;
         design.kv_splits = splits;
-        consider(design, kSplitGain);
+        consider(design, kLeastGain);
       }
+    }
+    if (pinned_.k_base == 0 && pinned_.n_base == 0) {
+      // Shallow pieces are wide, so the left side is loaded less often.
+      Design design = best.design;
+      design.k_base = kShallowestK;
+      design.n_base = 0;
+      design.l0c_slots = pinned_.l0c_slots;
+      choose_cube_pieces(chip_, workload_, design);
+      consider(design, kLeastGain);
+    }
+    if (pinned_.stages == 0) {
+      // Three stages need one slot less for P, which may leave L1 one more for K and V.
+      Design design = best.design;
+      design.stages = 3;
+      design.query_slots = pinned_.query_slots;
+      design.kv_slots = pinned_.kv_slots;
+      consider(design, kLeastGain);
     }
     if (pinned_.balance == 0 && workload_.edges() > 0) {
       Design design = best.design;
       design.balance = kRoundRobin;
-      consider(design, kSplitGain);
+      consider(design, kLeastGain);
     }
+  }
+
+  /// Takes each decision up by a step while that gains.
+  void climb(const Candidate& best) {
     for (bool gained = true; gained;) {
       gained = false;
       for (const Step& step : steps_of(workload_, best.design)) {
@@ -207,7 +248,9 @@ class Search {
       return false;
     }
     const Candidate candidate{design, footprint, estimate(chip_, workload_, design, footprint.used(Memory::gm))};
-    if (!best_ || candidate.rank() < (1 - margin) * best_->rank()) best_ = candidate;
+    const double rank = candidate.rank();
+    latest_rank_ = std::min(latest_rank_, rank);
+    if (!best_ || rank < (1 - margin) * best_->rank()) best_ = candidate;
     return true;
   }
 
@@ -223,7 +266,8 @@ class Search {
   const Design& pinned_;
   uint32_t cores_;
   std::optional<Candidate> best_;
-  Footprint smallest_;  ///< Candidates come in falling size.
+  double latest_rank_ = 0;  ///< The best of the latest tile.
+  Footprint smallest_;      ///< Candidates come in falling size.
 };
 
 /// The tensors are dense on the device, in the caller's order of axes.

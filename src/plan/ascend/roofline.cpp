@@ -95,7 +95,7 @@ double round_trip(const Workload& workload, const Design& design, const TileCost
   const double spare_slots = workload.latent ? std::max(1.0, 1.0 * design.kv_slots - schedule.c2_lag) : design.kv_slots;
   const double stores = design.handoff == kInGm ? (tile.c1.pieces + tile.c2.pieces) * kLatencyCycles : 0;
   return std::max({
-      (to_v1 + to_c2 + tile.c2.feed + (design.kv_slots == 1 ? load : 0)) / (schedule.c2_lag + 1),
+      (to_v1 + to_c2 + tile.c2.feed + (design.kv_slots == 1 ? load / 2 : 0)) / (schedule.c2_lag + 1),
       (to_c2 + to_v2 + tile.v2 + tile.v0) / schedule.tiles_in_flight,
       (tile.c1.out + tile.scores_in + tile.v1 + kLatencyCycles) / design.score_slots,
       (tile.c2.out + tile.products_in + tile.v2 + kLatencyCycles) / design.pv_slots,
@@ -135,6 +135,18 @@ void count_traffic(Roofline& roofline, const Chip& chip, const Workload& workloa
   roofline.hbm_bytes = kv_missed + q_and_out + (1 - roofline.l2_hit_rate) * 2 * load.tasks * load.tiles * spilled;
 }
 
+/// Nothing hides the first loads, which all cores make at once, or the last store.
+double ends_of_the_run(const Chip& chip, const Workload& workload, const Design& design, const Roofline& roofline) {
+  const double queries = 1.0 * design.m_eff() * workload.head_dim * workload.operand_bytes();
+  const double keys =
+      1.0 * std::min(design.block_kv, workload.longest_keys) * workload.head_dim * workload.stored_bytes();
+  const double from_hbm =
+      (queries + roofline.kv_miss_rate * keys) * design.cores_used * chip.gigahertz / chip.hbm_gb_per_s;
+  const double store = 1.0 * design.chunk_rows * workload.v_head_dim * workload.out_bytes() / kGmBytesPerCycle;
+  const bool hbm_is_busy_anyway = roofline.hbm_us > std::max(roofline.cube_us, roofline.cross_core_us);
+  return store + std::max(hbm_is_busy_anyway ? 0 : from_hbm, (queries + keys) / kGmBytesPerCycle);
+}
+
 }  // namespace
 
 const char* Roofline::regime() const {
@@ -142,14 +154,14 @@ const char* Roofline::regime() const {
   return cube_us >= cross_core_us ? "compute" : "cross-core";
 }
 
-/// Ceilings that lie close together get in each other's way, so this is a 16-norm and not quite their maximum.
+/// A core's ceilings get in each other's way when they lie close together, so they count by their 16-norm.
 double Roofline::estimated_us() const {
   double sum = 0;
-  for (double us : {hbm_us, cube_us, cross_core_us, waits_us}) {
+  for (double us : {cube_us, cross_core_us, waits_us}) {
     for (int doubling = 0; doubling < 4; ++doubling) us *= us;
     sum += us;
   }
-  return fixed_us + std::sqrt(std::sqrt(std::sqrt(std::sqrt(sum))));
+  return fixed_us + std::max(hbm_us - overlap_us, std::sqrt(std::sqrt(std::sqrt(std::sqrt(sum)))));
 }
 
 Roofline estimate(const Chip& chip, const Workload& workload, const Design& design, uint64_t workspace_bytes) {
@@ -171,9 +183,10 @@ Roofline estimate(const Chip& chip, const Workload& workload, const Design& desi
 
   const double period = std::max({roofline.hbm_us, roofline.cube_us, roofline.cross_core_us, roofline.waits_us}) /
                         std::max(us_per_cycle, 1e-9);
-  const double first_tile = tile.v0 + tile.load + tile.c1.way() + tile.scores_in + tile.v1 + tile.weights_across +
-                            tile.c2.way() + tile.products_in + tile.v2 + 2 * kLatencyCycles;
-  const double fill = std::max(first_tile - period, first_tile / 2);
+  const double first_tile = tile.v0 + tile.c1.way() + tile.scores_in + tile.v1 + tile.weights_across + tile.c2.way() +
+                            tile.products_in + tile.v2 + 2 * kLatencyCycles;
+  const double fill = ends_of_the_run(chip, workload, design, roofline) + std::max(first_tile - period, first_tile / 2);
+  roofline.overlap_us = fill / 2 / chip.cycles_per_us();
   roofline.fixed_us = kLaunchUs + (fill + combine_cycles(workload, design, load.tasks)) / chip.cycles_per_us();
   return roofline;
 }

@@ -16,6 +16,7 @@ struct Roofline {
   double cross_core_us = 0;  ///< The vector cores, or the hand-offs to and from them.
   double waits_us = 0;       ///< The longest round trip between pipes, over the tiles that share it.
   double fixed_us = 0;       ///< The launch, the first tile's way through all strokes, and the combine kernel.
+  double overlap_us = 0;     ///< The part of that in which memory is at work already.
 
   [[nodiscard]] double estimated_us() const;
   [[nodiscard]] const char* regime() const;
