@@ -6,7 +6,7 @@ from typing import Any
 
 _CORES = {"AIC": "cube core", "AIV0": "vector core 0", "AIV1": "vector core 1"}
 _COLORS = {"C1": "#1f6fb2", "V1": "#e8883a", "C2": "#7fb8e0", "V2": "#3d9a50", "V0": "#9467bd"}
-_PLOTTED_TILES = 14
+_PLOTTED_TILES = 9
 
 
 def _title(outcome: dict[str, Any]) -> str:
@@ -73,7 +73,7 @@ def plot(outcome: dict[str, Any], path: Path) -> None:
         row = list(_CORES).index(core)
         axes.broken_barh(bars, (row - 0.36, 0.72), color=_COLORS[stroke], edgecolor="white", linewidth=0.4)
         begin, width = max(bars, key=lambda bar: bar[1])
-        if width > end / cycles_per_us / 90:
+        if width > end / cycles_per_us / 110:
             color = "black" if stroke == "C2" else "white"
             axes.text(begin + width / 2, row, str(tile), ha="center", va="center", color=color, fontsize=7)
     axes.set(xlim=(0, end / cycles_per_us), ylim=(2.6, -0.6), xlabel="microseconds", title=_title(outcome))

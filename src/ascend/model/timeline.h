@@ -51,9 +51,9 @@ class Timeline {
   /// The time at which the core's scalar unit queues its next instruction.
   double issue(int core);
   void start(int lane, double issued);
-  void work(int lane, const Instruction& instruction);
+  void work(int index, const Instruction& instruction);
   void wait(int lane, const Signal& signal, const Stamp& stamp);
-  Stamp set(int lane, const Signal& signal);
+  Stamp set(int index, const Signal& signal);
   void drain(int core);
 
   Timing finish() { return std::move(timing_); }
@@ -70,7 +70,7 @@ class Timeline {
     uint8_t flag;
   };
 
-  void stall(int lane, double until, Cause cause);
+  void stall(int index, double until, Cause cause);
   void trace(int lane, const Instruction& instruction, double begin, double end);
 
   const GroupProgram& programs_;

@@ -91,8 +91,8 @@ class Report {
          " FLOP a byte, against a ridge of ", decimal(peak_gflops / chip_.hbm_gb_per_s));
     line("- HBM traffic with L2 counted: ", decimal(roofline.hbm_bytes / 1e6), " MB; L2 holds ",
          decimal(100 * roofline.l2_hit_rate), "% of what is read again");
-    line("- Ceilings: memory ", decimal(roofline.hbm_us), " us, cube ", decimal(roofline.cube_us), " us, cross-core ",
-         decimal(roofline.cross_core_us), " us");
+    line("- Ceilings: memory ", decimal(roofline.hbm_us), " us, L2 ", decimal(roofline.l2_us), " us, cube ",
+         decimal(roofline.cube_us), " us, cross-core ", decimal(roofline.cross_core_us), " us");
     line("- Waits for slots: ", decimal(roofline.waits_us),
          " us; launch and filling the pipeline: ", decimal(roofline.fixed_us), " us more");
     line("- Regime: ", roofline.regime(), "-bound, estimated at ", decimal(roofline.estimated_us()), " us");

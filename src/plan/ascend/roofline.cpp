@@ -143,14 +143,14 @@ double ends_of_the_run(const Chip& chip, const Workload& workload, const Design&
   const double from_hbm =
       (queries + roofline.kv_miss_rate * keys) * design.cores_used * chip.gigahertz / chip.hbm_gb_per_s;
   const double store = 1.0 * design.chunk_rows * workload.v_head_dim * workload.out_bytes() / kGmBytesPerCycle;
-  const bool hbm_is_busy_anyway = roofline.hbm_us > std::max(roofline.cube_us, roofline.cross_core_us);
-  return store + std::max(hbm_is_busy_anyway ? 0 : from_hbm, (queries + keys) / kGmBytesPerCycle);
+  const bool memory_is_busy_anyway = roofline.memory_us() > std::max(roofline.cube_us, roofline.cross_core_us);
+  return store + std::max(memory_is_busy_anyway ? 0 : from_hbm, (queries + keys) / kGmBytesPerCycle);
 }
 
 }  // namespace
 
 const char* Roofline::regime() const {
-  if (hbm_us >= std::max(cube_us, cross_core_us)) return "memory";
+  if (memory_us() >= std::max(cube_us, cross_core_us)) return hbm_us >= l2_us ? "memory" : "L2";
   return cube_us >= cross_core_us ? "compute" : "cross-core";
 }
 
@@ -161,7 +161,7 @@ double Roofline::estimated_us() const {
     for (int doubling = 0; doubling < 4; ++doubling) us *= us;
     sum += us;
   }
-  return fixed_us + std::max(hbm_us - overlap_us, std::sqrt(std::sqrt(std::sqrt(std::sqrt(sum)))));
+  return fixed_us + std::max(memory_us() - overlap_us, std::sqrt(std::sqrt(std::sqrt(std::sqrt(sum)))));
 }
 
 Roofline estimate(const Chip& chip, const Workload& workload, const Design& design, uint64_t workspace_bytes) {
@@ -174,14 +174,14 @@ Roofline estimate(const Chip& chip, const Workload& workload, const Design& desi
 
   const double us_per_cycle = load.busiest_core * load.tiles / chip.cycles_per_us();
   const double l2_cycles = load.tasks * load.tiles * tile.l2_bytes / (kL2BytesPerCycle * chip.cores);
-  roofline.hbm_us = std::max(
-      {roofline.hbm_bytes / (chip.hbm_gb_per_s * 1e3), l2_cycles / chip.cycles_per_us(), tile.load * us_per_cycle});
+  roofline.hbm_us = roofline.hbm_bytes / (chip.hbm_gb_per_s * 1e3);
+  roofline.l2_us = std::max(l2_cycles / chip.cycles_per_us(), tile.load * us_per_cycle);
   roofline.cube_us = std::max(tile.c1.cube + tile.c2.cube, tile.c1.feed + tile.c2.feed) * us_per_cycle;
   roofline.cross_core_us =
       std::max({tile.v0 + tile.v1 + tile.v2, tile.c1.out + tile.c2.out, tile.vector_copies}) * us_per_cycle;
   roofline.waits_us = round_trip(workload, design, tile) * us_per_cycle;
 
-  const double period = std::max({roofline.hbm_us, roofline.cube_us, roofline.cross_core_us, roofline.waits_us}) /
+  const double period = std::max({roofline.memory_us(), roofline.cube_us, roofline.cross_core_us, roofline.waits_us}) /
                         std::max(us_per_cycle, 1e-9);
   const double first_tile = tile.v0 + tile.c1.way() + tile.scores_in + tile.v1 + tile.weights_across + tile.c2.way() +
                             tile.products_in + tile.v2 + 2 * kLatencyCycles;
