@@ -23,6 +23,17 @@ struct Score {
   double kept;   ///< What dropout multiplies the weight by.
 };
 
+/// Calls visit(column, value). Plain float32 skips the decoding, which would take most of the time.
+template <class Visit>
+void visit_row(const Input& tensor, Slot slot, int64_t head, Visit visit) {
+  if (tensor.dtype == DType::float32) {
+    const std::byte* row = tensor.row(slot.batch, slot.token, head);
+    for (int64_t d = 0; d < tensor.width; ++d) visit(d, read<float>(row + d * tensor.dim_stride));
+  } else {
+    for (int64_t d = 0; d < tensor.width; ++d) visit(d, read_value(tensor, slot, head, d));
+  }
+}
+
 int64_t chunk_of(int64_t position, int64_t chunk) {
   return position >= 0 ? position / chunk : (position + 1) / chunk - 1;
 }
@@ -64,8 +75,7 @@ std::vector<Score> visible_scores(const Problem& problem, const Operands& operan
     if (added == kHidden || (problem.indices && !chosen.contains(key))) continue;
     const Slot slot = problem.slot(row.batch, key);
     double score = 0;
-    for (int64_t d = 0; d < problem.head_dim; ++d)
-      score += q[d] * read_value(operands.k, slot, row.head / problem.group, d);
+    visit_row(operands.k, slot, row.head / problem.group, [&](int64_t d, double k) { score += q[d] * k; });
     score *= problem.scale;
     const double tangent = problem.softcap != 0 ? std::tanh(score / problem.softcap) : 0;
     if (problem.softcap != 0) score = problem.softcap * tangent;
@@ -103,9 +113,8 @@ void attend_row(const Problem& problem, const Operands& operands, const Row& row
   const Softmax weights = softmax(problem, operands, row);
   std::vector<double> out(problem.v_head_dim);
   for (const Score& weight : weights.scores) {
-    for (int64_t d = 0; d < problem.v_head_dim; ++d) {
-      out[d] += weight.value * weight.kept * read_value(operands.v, weight.slot, row.head / problem.group, d);
-    }
+    const double factor = weight.value * weight.kept;
+    visit_row(operands.v, weight.slot, row.head / problem.group, [&](int64_t d, double v) { out[d] += factor * v; });
   }
   const int64_t token = problem.sequences[row.batch].q_begin + row.query;
   write_row(out.data(), operands.out, {row.batch, token}, row.head);
