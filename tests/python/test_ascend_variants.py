@@ -175,3 +175,9 @@ def test_a_tuned_plan_can_be_set(capsys):
     settings = [word for key, value in best["set"].items() for word in ("--set", f"{key}={value}")]
     outcome = json.loads(command(capsys, "simulate", *SMALL, *settings, "--no-values", "--json")[1])
     assert outcome["estimated_us"] == best["estimated_us"]
+
+
+@pytest.mark.parametrize("flags", [["--kv-len", 0], ["--causal", "--q-offset", -40], ["--block-mask", 0]])
+def test_a_problem_without_a_visible_key_has_an_estimate(capsys, flags):
+    code, out, _ = command(capsys, "simulate", *SMALL, *flags)
+    assert code == 0 and "closed form" in out

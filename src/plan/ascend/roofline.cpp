@@ -166,6 +166,7 @@ double Roofline::estimated_us() const {
 
 Roofline estimate(const Chip& chip, const Workload& workload, const Design& design, uint64_t workspace_bytes) {
   if (design.row_blocks(workload) == 0) return {};
+  if (workload.longest_keys == 0) return {.fixed_us = kLaunchUs};
   const Load load = load_of(workload, design);
   const TileCosts tile = tile_costs(chip, workload, design, load.keys / std::max(load.tiles, 1e-9), load.tiles);
   Roofline roofline;
