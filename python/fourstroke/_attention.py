@@ -100,9 +100,20 @@ def attention(
     Raises:
         ValueError, TypeError: On bad input, before anything is written.
     """
-    options = locals().copy()
-    del options["q"], options["k"], options["v"], options["out"], options["return_lse"]
-    options["dropout_p"] = dropout_p or None
+    options: dict[str, Any]
+    # Gathering all the options would take a fifth of a tiny call, and most calls set few.
+    if (
+        mask is alibi_slopes is sinks is kv_lens is kv_starts is cu_seqlens_q is cu_seqlens_k is None
+        and q_offset is block_table is block_mask is indices is None
+        and (window is None and chunk is None and softcap is None and block_size is None)
+        and (seed is None and out_format is None)
+        and (keep_first, dropout_p, backend) == (0, 0, "auto")
+    ):
+        options = {"layout": layout, "scale": scale, "causal": causal}
+    else:
+        options = locals().copy()
+        del options["q"], options["k"], options["v"], options["out"], options["return_lse"]
+        options["dropout_p"] = dropout_p or None
     if torch_of(q):
         import fourstroke._autograd  # here, because it imports PyTorch
 

@@ -1,5 +1,6 @@
 """Bad input raises ValueError or TypeError, names its cause, and writes nothing."""
 
+import inspect
 import re
 
 import fourstroke as fs
@@ -79,3 +80,10 @@ def test_plan_refuses_unknown_names():
         fs.plan(Q, K, V, overrides={"color": 1})
     with pytest.raises(TypeError, match="is_causal"):
         fs.plan(Q, K, V, is_causal=True)
+
+
+@pytest.mark.parametrize("name", list(inspect.signature(fs.attention).parameters)[3:])
+def test_every_option_is_looked_at_when_it_is_the_only_one(name):
+    x = np.zeros((1, 2, 1, 4), np.float32)
+    with pytest.raises((TypeError, ValueError), match=name):
+        fs.attention(x, x, x, **{name: "nonsense"})
