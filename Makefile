@@ -2,6 +2,8 @@
 PYTHON ?= python3
 EXTRAS ?= test
 AARCH64_SYSROOT ?= /usr/aarch64-linux-gnu
+# The model of the AI core is very slow under the sanitizers, which therefore run one in this many of its tests.
+ASCEND_SHARDS ?= 7
 GOOGLETEST_SOURCE ?= /usr/src/googletest
 TORCH_PYTHONS ?= build/torch-2.4/bin/python build/torch-2.16/bin/python
 
@@ -81,7 +83,8 @@ sanitize: tools
 	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='$(CXXFLAGS) -g1 $(SANITIZERS)'
 	$(BUILD) build/sanitize
 	LSAN_OPTIONS=suppressions=$(CURDIR)/tests/lsan.supp FOURSTROKE_TEST_SEEDS=$${FOURSTROKE_TEST_SEEDS:-10} \
-	  $(CTEST) build/sanitize -E installed_package
+	  $(CTEST) build/sanitize -E 'installed_package|ascend'
+	GTEST_TOTAL_SHARDS=$(ASCEND_SHARDS) GTEST_SHARD_INDEX=0 $(CTEST) build/sanitize -R ascend
 
 emulate: emulate-neon emulate-old-x86
 
