@@ -73,11 +73,12 @@ lint-python: .venv/.package-dev
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
+# Clang does not know every flag meant for GCC. Its own warnings are errors in the sanitized build.
 lint-cpp: tools
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(CONFIGURE) -B build/lint -DFOURSTROKE_PYTHON=ON -DFOURSTROKE_BENCHMARKS=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	run-clang-tidy -quiet -p build/lint '^(?!.*/(site-packages|_deps)/)'
+	run-clang-tidy -quiet -extra-arg=-Wno-error -p build/lint '^(?!.*/(site-packages|_deps)/)'
 
 sanitize: tools
 	$(CONFIGURE) -B build/sanitize -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='$(CXXFLAGS) -g1 $(SANITIZERS)'
