@@ -265,6 +265,15 @@ def test_empty_inputs(batch, queries, keys, mode):
     assert torch.equal(lse_of(results), torch.full((batch, 2, queries), LOWEST))
 
 
+def test_it_compiles_into_one_graph():
+    def call(q):
+        lengths = {"actual_seq_qlen": [2, 5], "actual_seq_kvlen": [2, 5]}
+        return npu_fusion_attention(q, q, q, 2, "TND", atten_mask=TRIANGLE, sparse_mode=3, **lengths)[:3]
+
+    q = normal(5, 2, 8)
+    assert all(map(torch.equal, torch.compile(call, backend="eager", fullgraph=True)(q), call(q)))
+
+
 def test_an_expanded_mask_is_not_written_out(monkeypatch):
     masks = []
     monkeypatch.setattr(

@@ -253,6 +253,15 @@ def test_antiquant_of_packed_sequences(paged):
     assert_close(out, oracle.attention(q.double(), *(codes * x.double() for x in scales), SCALE)[0])
 
 
+def test_it_compiles_into_one_graph():
+    def call(q, k):
+        lengths = {"actual_seq_lengths": [3, 2], "actual_seq_lengths_kv": [4, 5]}
+        return infer(q, k, k, atten_mask=TRIANGLE, sparse_mode=3, num_heads=2, softmax_lse_flag=True, **lengths)
+
+    q, k = normal(2, 3, 16), normal(2, 5, 16)
+    assert all(map(torch.equal, torch.compile(call, backend="eager", fullgraph=True)(q, k), call(q, k)))
+
+
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 4), (2, 0, 4), (2, 3, 0)])
 def test_empty_inputs(batch, queries, keys):
     q, k = torch.ones(batch, queries, 16), torch.ones(batch, keys, 16)
@@ -320,13 +329,13 @@ def call_with(changes):
         (ROPE | {"query_rope": Q[:, :4]}, "query_rope has S = 4"),
         (ROPE | {"key_rope": K[..., :8]}, "key_rope has D = 4"),
         (ROPE | SCALED, "rope only with one float type"),
-        (INT8, "key is int8; expected antiquant_scale"),
+        (INT8, "key or value is int8; expected antiquant_scale"),
         (SCALED | {"query": Q.char()}, "query is int8"),
         (SCALED | {"key": K.int()}, "only int8 AntiQuant"),
         (SCALED | {"value_antiquant_scale": None}, "only one of key_antiquant_scale and value_antiquant_scale"),
         (SCALED | {"key_antiquant_offset": ONE}, "only one of key_antiquant_offset"),
         (INT8 | {"key_antiquant_offset": ONE, "value_antiquant_offset": ONE}, "expected key_antiquant_scale"),
-        (INT8 | {"antiquant_offset": ONE}, "expected antiquant_scale"),
+        (INT8 | {"antiquant_offset": torch.ones(2)}, "expected antiquant_scale"),
         (INT8 | {"antiquant_scale": ONE}, "a first axis of 2"),
         (INT8 | {"antiquant_scale": torch.ones(2), "antiquant_mode": 2}, "antiquant_mode is 2"),
         (SCALED | {"key_antiquant_scale": torch.ones(8, 2)}, r"expected \[N, D\] = \[2, 8\] in mode 0"),

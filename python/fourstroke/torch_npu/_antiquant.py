@@ -1,51 +1,73 @@
 """AntiQuant: int8 keys and values that stand for (code + offset) * scale."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from fourstroke._options import Layout
 from fourstroke._quantized import Quantized, Role
 from fourstroke.torch._types import InvalidArguments, MixedTypes
-from fourstroke.torch_npu._checks import check_choice, wrong_shape
+from fourstroke.torch_npu._checks import check_choice, check_together, wrong_shape
 
 #: For each mode, the axes that have scales of their own, in their order. In a pool, B counts pages and S their slots.
 _AXES = {0: "ND", 1: "BS", 2: "N", 3: "BNS", 4: "BS", 5: "BNS"}
 _BY_PAGE = (4, 5)
 
 
-def quantized_pair(
-    k: Tensor, v: Tensor, scale: Tensor, offset: Tensor | None, mode: int, paged: bool
-) -> tuple[Quantized, Quantized]:
-    """From antiquant_scale and antiquant_offset, which hold the key's parameters and then the value's."""
-    check_choice("antiquant_mode", mode, (0, 1))
-    for name, both in (("antiquant_scale", scale), ("antiquant_offset", offset)):
-        if both is not None and both.shape[:1] != (2,):
-            raise wrong_shape(name, both, "a first axis of 2, for key and value")
-    k_offset, v_offset = (None, None) if offset is None else offset.unbind()
-    return (
-        quantized(k, "k", "antiquant_", scale[0], k_offset, mode, paged),
-        quantized(v, "v", "antiquant_", scale[1], v_offset, mode, paged),
-    )
+class Parameters(NamedTuple):
+    """Three of the operator's arguments, whose names are `prefix` plus that of the field."""
+
+    prefix: str
+    scale: Tensor | None
+    offset: Tensor | None
+    mode: int
 
 
-def quantized(
-    codes: Tensor, role: Role, prefix: str, scale: Tensor, offset: Tensor | None, mode: int, paged: bool
-) -> Quantized:
-    """Wraps codes [B, S, N, D] or [T, N, D]. The arguments' names are `prefix` plus scale, offset and mode."""
-    if codes.dtype is not torch.int8:
-        raise MixedTypes(f"{prefix}scale is given for {codes.dtype}; fourstroke.torch_npu supports only int8 AntiQuant")
+def keys_and_values(
+    k: Tensor, v: Tensor, of_both: Parameters, of_key: Parameters, of_value: Parameters, paged: bool
+) -> tuple[Any, Any]:
+    """k and v as attention() takes them. If there are parameters for each and for both, those for each count."""
+    check_together(key_antiquant_scale=of_key.scale, value_antiquant_scale=of_value.scale)
+    check_together(key_antiquant_offset=of_key.offset, value_antiquant_offset=of_value.offset)
+    if of_key.scale is None and of_key.offset is None:
+        of_key, of_value = _halves(of_both)
+    return _operand(k, "k", of_key, paged), _operand(v, "v", of_value, paged)
+
+
+def _halves(of_both: Parameters) -> list[Parameters]:
+    prefix, scale, offset, mode = of_both
+    check_choice(f"{prefix}mode", mode, (0, 1))
+    for name, x in (("scale", scale), ("offset", offset)):
+        if x is not None and x.shape[:1] != (2,):
+            raise wrong_shape(prefix + name, x, "a first axis of 2, for key and value")
+    scales, offsets = ((None, None) if x is None else x.unbind() for x in (scale, offset))
+    return [Parameters(prefix, scales[half], offsets[half], mode) for half in (0, 1)]
+
+
+def _operand(x: Tensor, role: Role, parameters: Parameters, paged: bool) -> Tensor | Quantized:
+    """x is [B, S, N, D] or [T, N, D]."""
+    prefix, scale, offset, mode = parameters
+    if scale is None:
+        if offset is not None:
+            raise InvalidArguments(f"{prefix}offset is given; expected {prefix}scale with it")
+        if x.dtype is torch.int8:
+            raise MixedTypes("key or value is int8; expected antiquant_scale or key_antiquant_scale with it")
+        return x
+    if x.dtype is not torch.int8:
+        raise MixedTypes(f"{prefix}scale is given for {x.dtype}; fourstroke.torch_npu supports only int8 AntiQuant")
     check_choice(f"{prefix}mode", mode, _AXES)
     if mode in _BY_PAGE and not paged:
         raise InvalidArguments(f"{prefix}mode is {mode}, whose scales are paged; expected a block_table")
-    if mode not in _BY_PAGE and "S" in _AXES[mode] and (paged or codes.ndim == 3):
+    if mode not in _BY_PAGE and "S" in _AXES[mode] and (paged or x.ndim == 3):
         raise InvalidArguments(
             f"{prefix}mode is {mode}; fourstroke.torch_npu does not support it with a block_table or a T axis: "
             "store each token's scale with its page, as key_antiquant_mode 4 and 5 do"
         )
-    scales = _broadcastable(f"{prefix}scale", scale, mode, codes)
-    zero_points = None if offset is None else -_broadcastable(f"{prefix}offset", offset, mode, codes).float()
-    layout: Layout = "bshd" if codes.ndim == 4 else "thd"
-    return Quantized(codes, scales, format="int8", role=role, layout=layout, zero_points=zero_points)
+    scales = _broadcastable(f"{prefix}scale", scale, mode, x)
+    zero_points = None if offset is None else -_broadcastable(f"{prefix}offset", offset, mode, x).float()
+    layout: Layout = "bshd" if x.ndim == 4 else "thd"
+    return Quantized(x, scales, format="int8", role=role, layout=layout, zero_points=zero_points)
 
 
 def _broadcastable(name: str, x: Tensor, mode: int, codes: Tensor) -> Tensor:

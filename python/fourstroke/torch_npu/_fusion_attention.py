@@ -15,7 +15,7 @@ from fourstroke.torch_npu._masks import UNLIMITED, Mode
 _LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")
 _PADDED_MODES = (0, 1, 2, 3, 4, 5, 6)
 _PACKED_MODES = (0, 1, 2, 3, 4, 6, 7, 8)
-#: The NPU writes 32 bytes at a time, so the vendor's statistics hold each float32 this many times.
+#: The vendor's statistics hold each number this many times, on their last axis.
 _COPIES = 8
 
 
@@ -175,10 +175,10 @@ def _attend_with_prefixes(
         return _call.attend(q, k, v, keep_first=max(prefixes, default=0), return_lse=True, **options)
     packed = q.ndim == 3
     if packed:  # The last call takes the tokens that are in no sequence.
-        qs = q.split([*lengths.queries[:-1], len(q) - sum(lengths.queries[:-1])])
-        ks, vs = (x[: sum(lengths.keys)].split(lengths.keys) for x in (k, v))
+        qs = torch.split(q, [*lengths.queries[:-1], len(q) - sum(lengths.queries[:-1])])
+        ks, vs = (torch.split(x[: sum(lengths.keys)], lengths.keys) for x in (k, v))
     else:
-        qs, ks, vs = (x.split(1) for x in (q, k, v))
+        qs, ks, vs = (torch.split(x, 1) for x in (q, k, v))
     mask = options["mask"]
     results = []
     for index, prefix in enumerate(prefixes):

@@ -86,8 +86,6 @@ def npu_fused_infer_attention_score(
     )
     refuse("a quantized key_rope", key_rope_antiquant_scale=key_rope_antiquant_scale)
     check_together(query_rope=query_rope, key_rope=key_rope)
-    check_together(key_antiquant_scale=key_antiquant_scale, value_antiquant_scale=value_antiquant_scale)
-    check_together(key_antiquant_offset=key_antiquant_offset, value_antiquant_offset=value_antiquant_offset)
     check_choice("input_layout", input_layout, _LAYOUTS)
     check_choice("sparse_mode", sparse_mode, range(5))
     check_choice("inner_precise", inner_precise, range(4))
@@ -127,21 +125,14 @@ def npu_fused_infer_attention_score(
     stored_keys = options["block_table"].shape[1] * block_size if paged else k.shape[1]
     options["mask"] = _read_mask(atten_mask, pse_shift, q, stored_keys)
 
-    keys: Any = k
-    values: Any = v
-    if key_antiquant_scale is not None and value_antiquant_scale is not None:
-        key_parameters = key_antiquant_scale, key_antiquant_offset, key_antiquant_mode
-        value_parameters = value_antiquant_scale, value_antiquant_offset, value_antiquant_mode
-        keys = _antiquant.quantized(k, "k", "key_antiquant_", *key_parameters, paged)
-        values = _antiquant.quantized(v, "v", "value_antiquant_", *value_parameters, paged)
-    elif key_antiquant_offset is not None:
-        raise InvalidArguments("key_antiquant_offset is given; expected key_antiquant_scale with it")
-    elif antiquant_scale is not None:
-        keys, values = _antiquant.quantized_pair(k, v, antiquant_scale, antiquant_offset, antiquant_mode, paged)
-    elif antiquant_offset is not None:
-        raise InvalidArguments("antiquant_offset is given; expected antiquant_scale with it")
-    elif k.dtype is torch.int8:
-        raise MixedTypes("key is int8; expected antiquant_scale or key_antiquant_scale with it")
+    keys, values = _antiquant.keys_and_values(
+        k,
+        v,
+        _antiquant.Parameters("antiquant_", antiquant_scale, antiquant_offset, antiquant_mode),
+        _antiquant.Parameters("key_antiquant_", key_antiquant_scale, key_antiquant_offset, key_antiquant_mode),
+        _antiquant.Parameters("value_antiquant_", value_antiquant_scale, value_antiquant_offset, value_antiquant_mode),
+        paged,
+    )
     check_one_type(q, keys, values)
 
     out, lse = _attend_to_actual_queries(q, keys, values, lengths.queries, out_layout, softmax_lse_flag, options)

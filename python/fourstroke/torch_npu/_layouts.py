@@ -3,6 +3,7 @@
 A layout spells a tensor's axes: Batch, Sequence, heads (N), head_dim (D), H = N * D, and the Tokens of all sequences.
 """
 
+import torch
 from torch import Tensor
 
 from fourstroke.torch._types import InvalidArguments
@@ -35,7 +36,7 @@ def split_heads(name: str, x: Tensor, layout: str, heads: int, source: str) -> T
     if heads < 1:
         raise InvalidArguments(f"{source} is {heads}; expected 1 or more")
     if "H" in layout and x.shape[-1] % heads == 0:
-        x = x.unflatten(-1, (heads, x.shape[-1] // heads))
+        x = torch.unflatten(x, -1, (heads, x.shape[-1] // heads))
     elif "H" in layout or x.shape[layout.index("N")] != heads:
         raise wrong_shape(name, x, f"[{', '.join(layout)}] with {heads} heads, as {source} says")
     return _permuted(x[None] if layout == "NSD" else x, *_axes(layout))

@@ -112,8 +112,8 @@ def check_triangle(mask: Tensor, user: str) -> None:
         hidden = mask.bool()
         if not torch.equal(hidden, torch.ones_like(hidden).triu_(1)):
             raise InvalidArguments(
-                f"atten_mask is not the causal mask that {user} expects, which is true just above the diagonal and "
-                "beyond it: use torch.ones(...).triu(1).bool()"
+                f"atten_mask is not the causal mask that {user} expects, which is true only above the diagonal: "
+                "use torch.ones(...).triu(1).bool()"
             )
 
 
