@@ -68,6 +68,8 @@ SURFACE = {
         [f"flash_attn{form}{packing}_func" for form in ("", "_varlen") for packing in ("", "_kvpacked", "_qkvpacked")]
         + ["flash_attn_with_kvcache", "install"]
     ),
+    # torch_npu decides these, and test_torch_npu_*.py compare them with its schemas.
+    "fourstroke.torch_npu": dict.fromkeys(["npu_fusion_attention", "npu_fused_infer_attention_score"]),
 }
 
 
