@@ -32,7 +32,7 @@ function(fourstroke_sources name)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
 endfunction()
 fourstroke_sources(api reference api serving)
-fourstroke_sources(cpu plan/cpu cpu)
+fourstroke_sources(cpu plan/cpu cpu cpu/program)
 fourstroke_sources(core core)
 
 add_library(fourstroke::fourstroke ALIAS fourstroke)

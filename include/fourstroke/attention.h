@@ -10,6 +10,7 @@
 #include <string>
 #include <variant>
 
+#include "fourstroke/mods.h"
 #include "fourstroke/quantize.h"
 #include "fourstroke/runtime.h"
 #include "fourstroke/tensor.h"
@@ -57,7 +58,9 @@ struct Options {
   std::optional<Tensor> block_table{};  ///< [B, pages]; the batch axis of k and v then counts pages.
   std::optional<Tensor> block_mask{};   ///< Boolean; broadcasts to [B, Hq, row blocks, key blocks].
   std::optional<BlockSize> block_size{};
-  std::optional<Tensor> indices{};  ///< [B, Sq, n] (thd: [T, n]): the only keys a query sees; negative = unused.
+  /// [B, Sq, n] (thd: [T, n]): the only keys a query sees; negative = unused. For each KV head, [B, Hkv, Sq, n]
+  /// (thd: [Hkv, T, n]).
+  std::optional<Tensor> indices{};
   double dropout_p = 0;
   std::optional<std::uint64_t> seed{};  ///< Needed with dropout_p. The same seed drops the same weights.
   std::optional<Format> out_format{};   ///< Quantizes each row of the result, as quantize() does for Role::q.
@@ -66,6 +69,8 @@ struct Options {
   /// The type of the result, for a plan; by default that of q. attention() takes it from `out`.
   std::optional<DType> out_dtype{};
   Precision precision = Precision::exact;
+  MaskMod* mask_mod = nullptr;
+  ScoreMod* score_mod = nullptr;
 };
 
 struct Outputs {
@@ -104,6 +109,8 @@ struct Arguments {
   std::optional<std::span<std::byte>> workspace{};
   /// A run uses no more workers than were planned for.
   Executor* executor = nullptr;
+  MaskMod* mask_mod = nullptr;
+  ScoreMod* score_mod = nullptr;
 };
 
 /// How one problem is cut up for one chip. Immutable, cheap to copy, and safe to run from several threads.

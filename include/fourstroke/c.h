@@ -110,6 +110,42 @@ typedef struct fourstroke_quantization {
 /* The order of axes: batch, sequence, head, head_dim. THD packs the tokens of all sequences along one axis. */
 enum { FOURSTROKE_BSHD = 0, FOURSTROKE_BHSD = 1, FOURSTROKE_THD = 2 };
 
+/* ---- Attention of the caller's own design, on the CPU. docs/programmable.md has examples. ---- */
+
+/* Some rows of one sequence against some of its keys. An array for the tile has the pair of row r and key k at
+ * r * row_stride + k * key_stride. One of the two strides is 1, and which depends on the kernel. */
+typedef struct fourstroke_score_tile {
+  size_t size;
+  int64_t sequence;
+  int64_t q_offset;               /* Query i stands at position i + q_offset. */
+  const int32_t *heads, *queries; /* Of each row. Queries count from 0 within the sequence. */
+  const int32_t* keys;            /* Ascending. */
+  int64_t row_count, key_count;
+  int64_t row_stride, key_stride;
+  /* What the masks and ALiBi are going to add: -INFINITY for a hidden pair. NULL for mask_mod, and if all are 0. */
+  const float* bias;
+  int32_t worker; /* Below the number of threads. Calls of one run that overlap in time have different workers. */
+} fourstroke_score_tile;
+
+/* Several threads call these at once, a pair may come more than once, and they must treat it alike whichever tile it
+ * comes in. Each returns 0. Anything else stops the run with FOURSTROKE_INVALID_ARGUMENT, and the outputs then hold
+ * anything. Planning only notes which of the first two are set. */
+typedef struct fourstroke_mods {
+  size_t size;
+  void* context;
+  /* Before the scores are computed: writes -INFINITY for each hidden pair, and 0 for the others. */
+  int32_t (*mask_mod)(void* context, const fourstroke_score_tile* tile, float* bias);
+  /* Changes scores after the scale and the soft cap, and before the masks and ALiBi. -INFINITY hides a key. */
+  int32_t (*score_mod)(void* context, const fourstroke_score_tile* tile, float* scores);
+  /* For the backward pass: multiplies each gradient by the derivative of score_mod at `scores`. A hidden pair has a
+   * gradient of 0. Each visible pair comes exactly once with `accumulate` set: that is when to add to the gradients of
+   * the mod's parameters. */
+  int32_t (*differentiate)(void* context, const fourstroke_score_tile* tile, const float* scores, float* gradients,
+                           int32_t accumulate);
+} fourstroke_mods;
+
+/* ---- Inputs ---- */
+
 /* The tensors that attention reads, except for the lengths. */
 typedef struct fourstroke_inputs {
   size_t size;
@@ -121,7 +157,10 @@ typedef struct fourstroke_inputs {
   const fourstroke_tensor* sinks;        /* [Hq]: one more logit in each head's denominator. */
   const fourstroke_tensor* block_table;  /* [B, pages]. */
   const fourstroke_tensor* block_mask;   /* Boolean; broadcasts to [B, Hq, row blocks, key blocks]. */
-  const fourstroke_tensor* indices;      /* [B, Sq, n] (THD: [T, n]): the only keys a query sees; negative = unused. */
+  /* [B, Sq, n] (THD: [T, n]): the only keys a query sees; negative = unused. For each KV head, [B, Hkv, Sq, n]
+   * (THD: [Hkv, T, n]). */
+  const fourstroke_tensor* indices;
+  const fourstroke_mods* mods;
 } fourstroke_inputs;
 
 /* Where the sequences lie. On the CPU these are read when planning. On a CUDA device each run reads them. */

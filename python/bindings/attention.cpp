@@ -1,3 +1,4 @@
+#include "fourstroke/key_mass.h"
 #include "module.h"
 #include "options.h"
 #include "results.h"
@@ -38,6 +39,16 @@ nb::tuple differentiate(nb::handle q, nb::handle k, nb::handle v, nb::handle out
   return results.to_python();
 }
 
+nb::object weigh_keys(nb::handle q, nb::handle k, const nb::dict& keywords) {
+  Arrays arrays;
+  const std::array inputs{arrays.operand("q", q), arrays.operand("k", k)};
+  const Options options = read_options(keywords, arrays);
+  const nb::object like = framework_of(q);
+  const auto mass = arrays.create(like, describe_key_mass(inputs[0], inputs[1], options));
+  run_interruptibly([&] { key_mass(inputs[0], inputs[1], mass.second, options); });
+  return as_result(like, mass.first);
+}
+
 nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle layout_name) {
   Arrays arrays;
   std::vector<Tensor> out_tensors;
@@ -59,6 +70,7 @@ void bind_attention(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("attention", attend, any, any, any, any, any, nb::arg());
   module.def("attention_backward", differentiate, any, any, any, any, any, any, any, nb::arg(), nb::arg());
+  module.def("key_mass", weigh_keys, any, any, nb::arg());
   module.def("merge", merge_results, nb::arg(), nb::arg(), any);
 }
 

@@ -83,5 +83,6 @@ NB_MODULE(_core, module) {
   bind_quantization(module);
   bind_serving(module);
   bind_plans(module);
+  bind_programs(module);
   bind_tools(module);
 }

@@ -1,7 +1,7 @@
 """Exact attention that never holds the score matrix."""
 
 from fourstroke import _core
-from fourstroke._attention import attention, merge
+from fourstroke._attention import attention, key_mass, merge
 from fourstroke._kv_cache import KVCache, Rotary
 from fourstroke._mla import mla_attention
 from fourstroke._plan import BackwardPlan, Plan, plan, plan_backward
@@ -22,6 +22,7 @@ __all__ = [
     "get_library_path",
     "get_num_threads",
     "info",
+    "key_mass",
     "merge",
     "mla_attention",
     "plan",

@@ -1,4 +1,4 @@
-"""Attention, and the merge of partial results."""
+"""Attention, the mass of its keys, and the merge of partial results."""
 
 from collections.abc import Iterable
 from typing import Any, Literal, Unpack, overload
@@ -79,6 +79,7 @@ def attention(
         block_table: [B, pages]; the batch axis of k and v then counts pages.
         block_mask, block_size: Boolean, broadcasts to [B, Hq, row blocks, key blocks]; (rows, keys) of one block.
         indices: [B, Sq, n] ("thd": [T, n]); the only keys that each query sees. Negative entries are unused.
+            For each KV head, [B, Hkv, Sq, n] ("thd": [Hkv, T, n]).
         dropout_p: The chance that a weight is dropped; the others grow by 1 / (1 - dropout_p).
         seed: Chooses what is dropped. By default it is drawn from PyTorch's generator for its tensors, and from
             NumPy's global one for other arrays.
@@ -100,6 +101,15 @@ def attention(
 
 
 spell_out_options(attention)
+
+
+def key_mass(q: Array, k: ArrayLike, **options: Unpack[Options]) -> Array:
+    """Each key's softmax weight, summed over the queries: float32 [B, Hq, Sk], with the Sk of a mask.
+
+    It takes the options of attention(), except dropout_p and out_format. Memory is linear, and there is no gradient.
+    """
+    mass: Array = _core.key_mass(q, k, options)
+    return mass
 
 
 def merge(outs: Iterable[Array], lses: Iterable[Array], *, layout: Layout = "bshd") -> tuple[Array, Array]:

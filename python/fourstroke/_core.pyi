@@ -19,6 +19,23 @@ def attention_backward(
     options: Mapping[str, object],
     /,
 ) -> tuple[Any, Any, Any, Any, Any]: ...
+def key_mass(q: object, k: object, options: Mapping[str, object], /) -> Any: ...
+def flex_attention(
+    q: object, k: object, v: object, out: object, options: Mapping[str, object], mask: object, score: object, /
+) -> tuple[Any, Any]: ...
+def flex_attention_backward(
+    q: object,
+    k: object,
+    v: object,
+    out: object,
+    lse: object,
+    d_out: object,
+    d_lse: object,
+    options: Mapping[str, object],
+    mask: object,
+    score: object,
+    /,
+) -> tuple[Any, Any, Any, Any, Any]: ...
 def merge(outs: list[Any], lses: list[Any], layout: str, /) -> tuple[Any, Any]: ...
 def plan(
     q: object,
@@ -69,6 +86,9 @@ def mla_attention(
     options: Mapping[str, object],
     /,
 ) -> Any: ...
+
+class Program:
+    def __init__(self, instructions: tuple[tuple[str, tuple[int, ...], int], ...], /) -> None: ...
 
 class Plan:
     def run(

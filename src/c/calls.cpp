@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "convert.h"
+#include "mods.h"
 
 // NOLINTBEGIN(readability-identifier-naming): c.h names them.
 struct fourstroke_team {
@@ -13,6 +14,7 @@ struct fourstroke_team {
 struct fourstroke_plan {
   std::variant<fourstroke::Plan, fourstroke::BackwardPlan> plan;
   fourstroke::Layout layout;
+  fourstroke::c::Mods::Kinds mods;
   /// Written when it is first asked for, as most plans never are.
   mutable std::string json{};
   mutable std::mutex mutex{};
@@ -94,15 +96,17 @@ void execute(const fourstroke_executor* given, const Work& work) {
 
 /// The executor that it plans for is gone afterwards. That does no harm, as every run names its own.
 fourstroke_plan* create_plan(const fourstroke_description& description) {
-  const fourstroke_inputs inputs = read_struct("inputs", description.inputs);
+  const fourstroke_inputs inputs = read_inputs(description.inputs);
   Options options = read_options(description, inputs);
+  const Mods::Kinds mods = Mods(inputs.mods).kinds();
+  Mods::unset().give_to(options, mods);
   const auto [q, k, v] = read_operands(inputs, options.layout);
   std::optional<HostExecutor> counted;
   if (description.executor != nullptr) options.executor = &counted.emplace(read_executor(description.executor));
-  if (description.pass == FOURSTROKE_FORWARD) return new fourstroke_plan{plan(q, k, v, options), options.layout};
+  if (description.pass == FOURSTROKE_FORWARD) return new fourstroke_plan{plan(q, k, v, options), options.layout, mods};
   if (q.quantized || k.quantized || v.quantized) throw Error("the backward pass does not take a quantized q, k or v");
   return new fourstroke_plan{plan_backward(q, k, v, options, description.pass == FOURSTROKE_BACKWARD_WITH_MASK),
-                             options.layout};
+                             options.layout, mods};
 }
 
 /// What the two passes share. Calls run(plan, operands, arguments).
@@ -111,8 +115,11 @@ void run_pass(const fourstroke_plan* plan, const fourstroke_arguments& given, co
   execute(given.executor, [&](Executor* executor) {
     const Kind* planned = std::get_if<Kind>(&required("plan", plan).plan);
     if (planned == nullptr) throw Error(other_kind);
-    const fourstroke_inputs inputs = read_struct("inputs", given.inputs);
+    const fourstroke_inputs inputs = read_inputs(given.inputs);
     Arguments arguments = read_arguments(given, inputs);
+    Mods mods(inputs.mods);
+    mods.check(plan->mods, /*backward=*/std::is_same_v<Kind, BackwardPlan>);
+    mods.give_to(arguments, mods.kinds());
     arguments.executor = executor != nullptr ? executor : &default_executor();
     run(*planned, read_operands(inputs, plan->layout), arguments);
   });

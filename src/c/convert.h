@@ -1,6 +1,7 @@
 // The structs of c.h as those of the C++ API. Like every client, this folder includes only public headers.
 #pragma once
 
+#include <cstddef>
 #include <cstring>
 #include <string>
 
@@ -33,6 +34,11 @@ Struct read_struct(const char* name, const Struct* given) {
 template <class Struct>
 Struct read_optional_struct(const char* name, const Struct* given) {
   return given != nullptr ? read_struct(name, given) : Struct{};
+}
+
+/// Its first version ended before `mods`.
+inline fourstroke_inputs read_inputs(const fourstroke_inputs* given) {
+  return read_struct<fourstroke_inputs, offsetof(fourstroke_inputs, mods)>("inputs", given);
 }
 
 void check_reserved(const char* name, std::int32_t reserved);

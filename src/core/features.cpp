@@ -78,6 +78,10 @@ const char* name_of(Feature feature) {
       return "block_mask";
     case Feature::indices:
       return "indices";
+    case Feature::mask_mod:
+      return "mask_mod";
+    case Feature::score_mod:
+      return "score_mod";
     case Feature::softcap:
       return "softcap";
     case Feature::alibi_slopes:
@@ -102,7 +106,7 @@ Features features_of(const Problem& problem, const Options& options) {
   [[maybe_unused]] const auto& [layout, scale, causal, q_offset, window, keep_first, chunk, mask, softcap, alibi_slopes,
                                 sinks, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_k, block_table, block_mask,
                                 block_size, indices, dropout_p, seed, out_format, backend, executor, out_dtype,
-                                precision] = options;
+                                precision, mask_mod, score_mod] = options;
   const auto starts_late = [](const Sequence& sequence) { return sequence.valid_keys.begin != 0; };
   Features features;
   add_numbers(problem, features);
@@ -120,6 +124,8 @@ Features features_of(const Problem& problem, const Options& options) {
   features.add(Feature::float64_mask, mask && mask->dtype == DType::float64);
   features.add(Feature::block_mask, block_mask.has_value());
   features.add(Feature::indices, indices.has_value());
+  features.add(Feature::mask_mod, mask_mod != nullptr);
+  features.add(Feature::score_mod, score_mod != nullptr);
   features.add(Feature::softcap, softcap.has_value());
   features.add(Feature::alibi_slopes, alibi_slopes.has_value());
   features.add(Feature::sinks, sinks.has_value());

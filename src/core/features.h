@@ -34,11 +34,13 @@ enum class Feature : std::uint8_t {
   float64_mask,
   block_mask,
   indices,
+  mask_mod,
   // Scores and weights.
   softcap,
   alibi_slopes,
   sinks,
   dropout,
+  score_mod,
   // Calls that run in several steps, and hand float32 from one to the next.
   share_prefix,
   mla,

@@ -30,13 +30,18 @@ Table block_mask_view(const Problem& problem, const Tensor& block_mask) {
   return broadcast_view("block_mask", block_mask, blocks, "[B, Hq, row blocks, key blocks]", problem.device);
 }
 
+/// The caller's axes are the batch, which packed queries lack; the KV head, which is optional; the query; and n.
 Table indices_view(const Problem& problem, const Tensor& indices) {
+  const bool packed = problem.layout == Layout::thd;
   const int64_t count = problem.indices_per_query;
-  if (problem.layout != Layout::thd) {
-    return integers_view("indices", indices, {problem.batch(), problem.q_tokens, count}, problem.device);
-  }
-  Table table = integers_view("indices", indices, {problem.q_tokens, count}, problem.device);
-  table.strides = {0, table.strides[0], table.strides[1]};
+  const bool by_head = indices.rank == (packed ? 3 : 4);
+  const int64_t heads = by_head && indices.shape[indices.rank - 3] == 1 ? 1 : problem.kv_heads;
+  const Shape shared = packed ? Shape{problem.q_tokens, count} : Shape{problem.batch(), problem.q_tokens, count};
+  const Shape own =
+      packed ? Shape{heads, problem.q_tokens, count} : Shape{problem.batch(), heads, problem.q_tokens, count};
+  Table table = integers_view("indices", indices, by_head ? own : shared, problem.device);
+  const auto from_end = [&](int axis) { return table.strides[indices.rank - axis]; };
+  table.strides = {packed ? 0 : table.strides[0], from_end(2), from_end(1), by_head && heads > 1 ? from_end(3) : 0};
   return table;
 }
 
@@ -59,6 +64,12 @@ void check_planned(const char* name, const TableForm& planned, const std::option
   if (given) check_has_data(name, *given);
 }
 
+void check_planned_mod(const Problem& problem, Feature feature, const Mod* given) {
+  const bool planned = problem.features.has(feature);
+  if (given != nullptr && !planned) fail(name_of(feature), " is given, but the plan was made without one");
+  if (planned && given == nullptr) fail(name_of(feature), " is missing; the plan was made with one");
+}
+
 void refuse_length(const char* name, const std::optional<Tensor>& given) {
   if (given) fail(name, " is given to a run; on the host, lengths are part of the plan: make one with these");
 }
@@ -70,6 +81,9 @@ void check_forms(const Problem& problem, const Tables& tables) {
       fail("block_mask has elements of its own along axis ", axis,
            "; the plan was made for one that is broadcast there");
     }
+  }
+  if (problem.indices.strides[3] == 0 && tables.indices.strides[3] != 0) {
+    fail("indices differ between KV heads; the plan was made for ones that all heads share");
   }
   if (tables.mask.dtype == DType::float64 && problem.mask.dtype != DType::float64) {
     fail<TypeError>("mask is float64; the plan was made for ", name_of(problem.mask.dtype));
@@ -102,14 +116,13 @@ void check_page_ids(const Problem& problem, const Table& block_table) {
   }
 }
 
-void check_indices(const Problem& problem, const Table& indices) {
-  int64_t unpolled = 0;
+void check_indices(const Problem& problem, const Table& indices, int64_t kv_head, int64_t& unpolled) {
   for (int64_t index = 0; index < problem.batch(); ++index) {
     const Sequence& sequence = problem.sequences[index];
     for (int64_t query = 0; query < sequence.q_len; ++query) {
       count_entries(unpolled, problem.indices_per_query);
       for (int64_t n = 0; n < problem.indices_per_query; ++n) {
-        const int64_t key = indices.index(index, sequence.q_begin + query, n);
+        const int64_t key = indices.index(index, sequence.q_begin + query, n, kv_head);
         if (key >= problem.kv_capacity) {
           fail("indices holds ", key, " for query ", query, " of sequence ", index, "; expected a key below ",
                problem.kv_capacity, ", or a negative value for none");
@@ -119,10 +132,18 @@ void check_indices(const Problem& problem, const Table& indices) {
   }
 }
 
+void check_indices(const Problem& problem, const Table& indices) {
+  int64_t unpolled = 0;
+  const int64_t heads = indices.strides[3] != 0 ? problem.kv_heads : 1;
+  for (int64_t head = 0; head < heads; ++head) check_indices(problem, indices, head, unpolled);
+}
+
 }  // namespace
 
 Arguments arguments_of(const Options& options, Device device) {
   Arguments arguments{.seed = options.seed, .executor = options.executor};
+  arguments.mask_mod = options.mask_mod;
+  arguments.score_mod = options.score_mod;
   for_each_table([](const char* /*name*/, auto& to, const auto& from) { to = from; }, arguments, options);
   if (device.kind == DeviceKind::cpu) return arguments;
   arguments.cu_seqlens_q = options.cu_seqlens_q;
@@ -141,6 +162,8 @@ Arguments with_defaults(Arguments given, const Arguments& defaults) {
   for_each_length(fill, given, defaults);
   fill("seed", given.seed, defaults.seed);
   fill("executor", given.executor, defaults.executor);
+  fill("mask_mod", given.mask_mod, defaults.mask_mod);
+  fill("score_mod", given.score_mod, defaults.score_mod);
   return given;
 }
 
@@ -164,11 +187,15 @@ Tables view_tables(const Problem& problem, const Arguments& arguments) {
   if (arguments.indices) tables.indices = indices_view(problem, *arguments.indices);
   if (!problem.on_host()) tables.lengths = lengths_view(problem, arguments);
   tables.seed = arguments.seed.value_or(0);
+  tables.mask_mod = arguments.mask_mod;
+  tables.score_mod = arguments.score_mod;
   return tables;
 }
 
 Tables bind_tables(const Problem& problem, const Arguments& arguments) {
   for_each_table(check_planned, problem, arguments);
+  check_planned_mod(problem, Feature::mask_mod, arguments.mask_mod);
+  check_planned_mod(problem, Feature::score_mod, arguments.score_mod);
   problem.on_host() ? for_each_length(refuse_length, arguments)
                     : for_each_length(check_planned, problem.lengths, arguments);
   if (problem.dropout && !arguments.seed) {

@@ -11,9 +11,17 @@ struct Tables {
   Table sinks;             ///< [head]
   Table block_table;       ///< [batch, page]
   Table block_mask;        ///< [batch, head, row block, key block]
-  Table indices;           ///< [batch, q_begin + query, n]
+  Table indices;           ///< [batch, q_begin + query, n, KV head]
   Lengths<Table> lengths;  ///< Only on a device.
   std::uint64_t seed = 0;  ///< Of dropout.
+  MaskMod* mask_mod = nullptr;
+  ScoreMod* score_mod = nullptr;
+
+  [[nodiscard]] bool has_mods() const { return mask_mod != nullptr || score_mod != nullptr; }
+  void start_mods(int workers) const {
+    if (mask_mod != nullptr) mask_mod->start(workers);
+    if (score_mod != nullptr) score_mod->start(workers);
+  }
 };
 
 /// An entry of the block table. The table was checked before the run, but another thread of the caller may have changed

@@ -58,6 +58,11 @@ list(REVERSE isas)
 fourstroke_add_kernels(kernels.cpp ${isas})
 fourstroke_add_kernels(dot_kernel.cpp ${dot_isas})
 fourstroke_add_kernels(bfloat16_kernel.cpp ${bfloat16_isas})
+foreach(isa IN LISTS isas)
+  add_library(fourstroke_${isa}_program OBJECT kernels/program/operations.cpp)
+  fourstroke_use_isa(fourstroke_${isa}_program ${isa})
+  target_sources(fourstroke PRIVATE $<TARGET_OBJECTS:fourstroke_${isa}_program>)
+endforeach()
 # Only CPUs without AVX2 take the portable path, and -O3 would double its compile time. The other paths need that level:
 # at -O2, GCC spills in decode's main loop.
 fourstroke_optimize(fourstroke_portable -O2 -ftree-vectorize -fvect-cost-model=dynamic -fpeel-loops)

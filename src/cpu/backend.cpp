@@ -2,6 +2,7 @@
 
 #include "cpu/backward.h"
 #include "cpu/hardware.h"
+#include "cpu/key_mass.h"
 #include "cpu/key_walk.h"
 #include "cpu/mask_summary.h"
 #include "cpu/parallel.h"
@@ -33,6 +34,7 @@ class CpuPlan final : public BackendPlan {
       std::construct_at(reinterpret_cast<ChosenKeys*>(scratch_of(worker) + plan_.scratch.last_chosen));
     }
 
+    operands.tables.start_mods(plan_.workers);
     parallel_for(executor, usable_workers(plan_, executor), std::ssize(plan_.tasks),
                  [&](int64_t index, Worker& worker) {
                    const PlannedTask& planned = plan_.tasks[index];
@@ -90,8 +92,9 @@ std::string limits(const Problem& problem) {
 
 constexpr Features backward_features() {
   using enum Feature;
-  return {mixed_types, packed,       kv_starts,  causal,  window,       keep_first, chunk,
-          mask,        float64_mask, block_mask, softcap, alibi_slopes, sinks,      dropout};
+  return Features{mixed_types, packed,       kv_starts,  causal,  window,       keep_first, chunk,
+                  mask,        float64_mask, block_mask, softcap, alibi_slopes, sinks,      dropout} |
+         Features{mask_mod, score_mod};
 }
 
 constexpr Features forward_features() {
@@ -115,7 +118,11 @@ Backend backend(const Isa& isa) {
               },
           .backward_features = backward_features(),
           .plan_backward = [&isa](const Problem& problem, const TableForm& d_mask,
-                                  int workers) { return plan_backward(isa, chip_of(isa, workers), problem, d_mask); }};
+                                  int workers) { return plan_backward(isa, chip_of(isa, workers), problem, d_mask); },
+          .key_mass =
+              [&isa](const Problem& problem, const Operands& operands, const MutableTable& mass, Executor& executor) {
+                run_key_mass(isa, chip_of(isa, std::max(executor.workers(), 1)), problem, operands, mass, executor);
+              }};
 }
 
 }  // namespace fourstroke::cpu

@@ -80,11 +80,12 @@ class CpuBackwardPlan final : public BackendBackwardPlan {
     if (operands.d_sinks) compute_sink_gradients(problem, operands, deltas, executor);
     const MaskSummary summary(problem, operands.inputs.tables.mask,
                               {workspace + summary_.begin, workspace + summary_.end});
-    parallel_for(executor, usable_workers(plan_.tiles, executor), std::ssize(plan_.tasks),
-                 [&](int64_t index, const Worker& worker) {
-                   run_task({problem, operands, plan_, plan_.tasks[index], deltas,
-                             workspace + worker.number() * plan_.tiles.scratch.bytes, summary ? &summary : nullptr});
-                 });
+    operands.inputs.tables.start_mods(plan_.tiles.workers);
+    parallel_for(
+        executor, usable_workers(plan_.tiles, executor), std::ssize(plan_.tasks), [&](int64_t index, Worker& worker) {
+          run_task({problem, operands, plan_, plan_.tasks[index], deltas,
+                    workspace + worker.number() * plan_.tiles.scratch.bytes, summary ? &summary : nullptr, &worker});
+        });
   }
 
  private:

@@ -16,6 +16,7 @@ struct BackwardTask {
   Table deltas;  ///< dO . O - d_lse for each row, indexed as the lse.
   std::byte* scratch;
   const MaskSummary* mask_summary;
+  Worker* worker;
 
   [[nodiscard]] float* buffer(int64_t BackwardScratch::*name) const {
     return reinterpret_cast<float*>(scratch + plan.scratch.*name);

@@ -17,9 +17,11 @@ struct Merge {
 };
 
 struct BackwardTask;
+struct KeyMassSweep;
 
 using TaskKernel = void (*)(const Task&);
 using BackwardKernel = void (*)(const BackwardTask&, int64_t sequence, int64_t kv_head);
+using KeyMassKernel = void (*)(const Task&, const KeyMassSweep&);
 
 struct Kernels {
   int lanes;
@@ -28,6 +30,7 @@ struct Kernels {
   TaskKernel prefill, integer_prefill, decode;
   const QuadProducts* quad_products;  ///< Null where they would be slower than decode's products in float32.
   BackwardKernel backward;
+  KeyMassKernel key_mass;
 
   // Merges: of the splits of a task's rows, and of a caller's results. Tokens are numbered through the whole batch.
   void (*join_partials)(const Task&, const float* later);
@@ -54,6 +57,7 @@ struct Bfloat16Kernels {
   TaskKernel prefill;
   TaskKernel decode;  ///< Null where the instructions need a whole panel of rows.
   BackwardKernel backward;
+  KeyMassKernel key_mass;
   float (*spin)(int64_t flops);
   double gain;  ///< See Chip::bfloat16_gain.
 };

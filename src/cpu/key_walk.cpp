@@ -49,13 +49,13 @@ bool KeyWalk::advance() {
 }
 
 /// The task's one query sees each of its indices once, in ascending order: their order and repeats change nothing.
-std::span<const int32_t> KeyWalk::sort_indices() const {
+std::span<const int32_t> KeyWalk::sort_indices(int64_t kv_head) const {
   const Problem& problem = task_.problem;
   auto* keys = task_.buffer<int32_t>(&ScratchLayout::chosen_keys);
   int64_t count = 0;
   for (int64_t n = 0; n < problem.indices_per_query; ++n) {
     const int64_t key =
-        task_.tables().indices.index(task_.planned.sequence, task_.sequence.q_begin + queries_.begin, n);
+        task_.tables().indices.index(task_.planned.sequence, task_.sequence.q_begin + queries_.begin, n, kv_head);
     if (visible_.contains(key)) keys[count++] = static_cast<int32_t>(key);
   }
   if (!std::is_sorted(keys, keys + count)) {
@@ -67,8 +67,9 @@ std::span<const int32_t> KeyWalk::sort_indices() const {
 /// A worker sorts a query's indices once for all the splits and heads that it takes in a row.
 void KeyWalk::choose_keys() {
   ChosenKeys& chosen = *task_.buffer<ChosenKeys>(&ScratchLayout::last_chosen);
-  if (chosen.sequence != task_.planned.sequence || chosen.query != queries_.begin) {
-    chosen = {task_.planned.sequence, queries_.begin, sort_indices()};
+  const int64_t kv_head = task_.tables().indices.strides[3] != 0 ? task_.planned.kv_heads.begin : 0;
+  if (chosen.sequence != task_.planned.sequence || chosen.query != queries_.begin || chosen.kv_head != kv_head) {
+    chosen = {task_.planned.sequence, queries_.begin, kv_head, sort_indices(kv_head)};
   }
   chosen_ = chosen.keys.data();
   remaining_.end = std::min(remaining_.end, std::ssize(chosen.keys));

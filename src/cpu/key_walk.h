@@ -53,7 +53,7 @@ struct KeyBlock {
 
 /// The sorted indices in a worker's scratch, and whose they are. Each run begins with nobody's.
 struct ChosenKeys {
-  int64_t sequence = -1, query = 0;
+  int64_t sequence = -1, query = 0, kv_head = 0;
   std::span<const int32_t> keys;
 };
 
@@ -72,7 +72,7 @@ class KeyWalk {
   [[nodiscard]] const KeyBlock& upcoming() const { return blocks_[1 - current_]; }
 
  private:
-  [[nodiscard]] std::span<const int32_t> sort_indices() const;
+  [[nodiscard]] std::span<const int32_t> sort_indices(int64_t kv_head) const;
   void choose_keys();
   void fill(KeyBlock& block);
   Range next_visible();

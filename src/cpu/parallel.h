@@ -3,6 +3,7 @@
 
 #include <cfenv>
 #include <cstdint>
+#include <exception>
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -44,24 +45,32 @@ class DefaultFloatMode {
 };
 
 /// Calls work(index, worker) for each index below `count`. Workers draw indices in order and never wait for each other.
+/// If the work throws, as a caller's mod may, no more indices are drawn, and the first exception is thrown from here.
 template <class Work>
 void parallel_for(Executor& executor, int workers, int64_t count, const Work& work) {
   struct Shared {
     Queue queue;
     const Work& work;
     Interruption* interruption;
+    std::atomic<bool> failed = false;
+    std::exception_ptr failure{};
   } shared{{count, workers}, work, Interruption::current()};
   const Executor::Job drain = [](void* context, int number) {
     Shared& job = *static_cast<Shared*>(context);
     const Interruption::Job interruptible(job.interruption);
     const DefaultFloatMode mode;
     Worker worker(job.queue, number);
-    while (const std::optional<int64_t> index = worker.draw()) {
-      if (interrupted()) break;
-      job.work(*index, worker);
+    try {
+      while (const std::optional<int64_t> index = worker.draw()) {
+        if (interrupted() || job.failed.load(std::memory_order_relaxed)) break;
+        job.work(*index, worker);
+      }
+    } catch (...) {
+      if (!job.failed.exchange(true)) job.failure = std::current_exception();
     }
   };
   workers > 1 && count > 1 ? executor.run(workers, drain, &shared) : drain(&shared, 0);
+  if (shared.failure) std::rethrow_exception(shared.failure);
   throw_if_interrupted();
 }
 

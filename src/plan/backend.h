@@ -47,6 +47,9 @@ struct Backend {
   /// Empty if it offers no gradients. `d_mask` is absent unless that gradient may be asked for.
   std::function<std::unique_ptr<BackendBackwardPlan>(const Problem&, const TableForm& d_mask, int workers)>
       plan_backward{};
+
+  /// Adds to `mass`, [batch, head, key]. It takes the features of the forward pass, and is empty if there is none.
+  std::function<void(const Problem&, const Operands&, const MutableTable& mass, Executor&)> key_mass{};
 };
 
 }  // namespace fourstroke

@@ -20,8 +20,28 @@ struct Row {
 struct Score {
   int64_t key;
   double value;
-  double slope;  ///< Of the soft cap.
-  double kept;   ///< What dropout multiplies the weight by.
+  double slope;      ///< Of the soft cap.
+  double kept;       ///< What dropout multiplies the weight by.
+  float unmodified;  ///< What a ScoreMod received.
+};
+
+/// A tile of one row and one key. Mods work in float32, so what passes through them is rounded to that.
+class Pair {
+ public:
+  Pair(const Problem& problem, const Row& row, int64_t key)
+      : head_(static_cast<int32_t>(row.head)),
+        query_(static_cast<int32_t>(row.query)),
+        key_(static_cast<int32_t>(key)),
+        sequence_(row.batch),
+        q_offset_(problem.sequences[row.batch].q_offset) {}
+
+  [[nodiscard]] ScoreTile tile(const float* bias = nullptr) const {
+    return {sequence_, q_offset_, {&head_, 1}, {&query_, 1}, {&key_, 1}, 1, 1, bias};
+  }
+
+ private:
+  int32_t head_, query_, key_;
+  int64_t sequence_, q_offset_;
 };
 
 /// Plain float32 skips read_value(), which would take most of the time.
@@ -95,6 +115,9 @@ double bias(const Problem& problem, const Tables& tables, const Row& row, int64_
                                                   key / problem.block_size.keys) == std::byte{0}) {
     return kHidden;
   }
+  if (float hiding = 0; tables.mask_mod != nullptr && tables.mask_mod->mask(Pair(problem, row, key).tile(), &hiding)) {
+    if (hiding == kHidden) return kHidden;
+  }
   double added = 0;
   if (tables.mask && tables.mask.dtype == DType::boolean) {
     added = *tables.mask.at(row.batch, row.head, row.query, key) == std::byte{0} ? kHidden : 0;
@@ -111,7 +134,7 @@ std::vector<Score> visible_scores(const Problem& problem, const Operands& operan
   const std::vector<double> q = read_row(operands.q, query, row.head);
   std::set<int64_t> chosen;
   for (int64_t n = 0; n < problem.indices_per_query; ++n)
-    chosen.insert(operands.tables.indices.index(row.batch, query.token, n));
+    chosen.insert(operands.tables.indices.index(row.batch, query.token, n, row.head / problem.group));
 
   const DropoutStream stream = Dropout::stream(operands.tables.seed, row.batch, row.head, row.query);
   std::vector<Score> scores;
@@ -125,9 +148,16 @@ std::vector<Score> visible_scores(const Problem& problem, const Operands& operan
     score *= problem.scale;
     const double tangent = problem.softcap != 0 ? std::tanh(score / problem.softcap) : 0;
     if (problem.softcap != 0) score = problem.softcap * tangent;
+    const auto unmodified = static_cast<float>(score);
+    if (ScoreMod* mod = operands.tables.score_mod) {
+      float modified = unmodified;
+      const auto own_bias = static_cast<float>(added);
+      mod->modify(Pair(problem, row, key).tile(&own_bias), &modified);
+      score = modified;
+    }
     const bool kept = stream.draw(static_cast<std::uint32_t>(key)) >= problem.dropout.threshold();
     if (score + added == kHidden) continue;
-    scores.push_back({key, score + added, 1 - tangent * tangent, kept ? problem.dropout.gain() : 0});
+    scores.push_back({key, score + added, 1 - tangent * tangent, kept ? problem.dropout.gain() : 0, unmodified});
   }
   return scores;
 }
@@ -193,8 +223,13 @@ void differentiate_row(const Problem& problem, const BackwardOperands& operands,
   std::vector<double> dq(problem.head_dim);
   for (std::size_t n = 0; n < d_weights.size(); ++n) {
     const Score& weight = weights.scores[n];
-    const double d_score = weight.value * (d_weights[n] - delta);
+    double d_score = weight.value * (d_weights[n] - delta);
     if (operands.d_mask) add(operands.d_mask.at(row.batch, row.head, row.query, weight.key), d_score);
+    if (ScoreMod* mod = inputs.tables.score_mod) {
+      auto gradient = static_cast<float>(d_score);
+      mod->differentiate(Pair(problem, row, weight.key).tile(), &weight.unmodified, &gradient, /*accumulate=*/true);
+      d_score = gradient;
+    }
     const double* k = kv.k.row(weight.key);
     for (int64_t d = 0; d < problem.head_dim; ++d) {
       const double d_product = d_score * weight.slope * problem.scale;
@@ -207,6 +242,7 @@ void differentiate_row(const Problem& problem, const BackwardOperands& operands,
 }
 
 void differentiate(const Problem& problem, const BackwardOperands& operands) {
+  operands.inputs.tables.start_mods(1);
   for (int64_t batch = 0; batch < problem.batch(); ++batch) {
     const Range keys = problem.sequences[batch].valid_keys;
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
@@ -223,6 +259,23 @@ void differentiate(const Problem& problem, const BackwardOperands& operands) {
         write_row(&dv[key * problem.v_head_dim], operands.dv, key_slot(problem, operands.inputs.tables, batch, key),
                   kv_head);
       }
+    }
+  }
+}
+
+void key_mass(const Problem& problem, const Operands& operands, const MutableTable& mass, Executor& /*executor*/) {
+  operands.tables.start_mods(1);
+  for (int64_t batch = 0; batch < problem.batch(); ++batch) {
+    const Sequence& sequence = problem.sequences[batch];
+    for (int64_t head = 0; head < problem.heads; ++head) {
+      KvHead kv(problem, operands, batch, head / problem.group);
+      std::vector<double> sums(sequence.valid_keys.end);
+      for (int64_t query = 0; query < sequence.q_len; ++query) {
+        const Softmax weights = softmax(problem, operands, kv, {batch, query, head});
+        for (const Score& weight : weights.scores) sums[weight.key] += weight.value;
+      }
+      for (int64_t key = 0; key < std::ssize(sums); ++key)
+        write(mass.at(batch, head, key), static_cast<float>(sums[key]));
     }
   }
 }
@@ -257,6 +310,7 @@ class ReferenceBackwardPlan final : public BackendBackwardPlan {
 }  // namespace
 
 void attend(const Problem& problem, const Operands& operands) {
+  operands.tables.start_mods(1);
   for (int64_t batch = 0; batch < problem.batch(); ++batch) {
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       KvHead kv(problem, operands, batch, kv_head);
@@ -271,14 +325,17 @@ Backend backend() {
   using enum Feature;
   const Features differentiable{mixed_types, packed,       kv_starts,  causal,  window,       keep_first, chunk,
                                 mask,        float64_mask, block_mask, softcap, alibi_slopes, sinks,      dropout};
+  const Features mods{mask_mod, score_mod};
   return {
       .info = {"reference", "run on hardware", ""},
       .target = "reference",
-      .features = differentiable | Features{quantized_q, int8, fp8_e4m3, mxfp8, q8_0, q4_0, zero_points, channel_scales,
-                                            block_table, indices, share_prefix, mla},
+      .features = differentiable | mods |
+                  Features{quantized_q, int8, fp8_e4m3, mxfp8, q8_0, q4_0, zero_points, channel_scales, block_table,
+                           indices, share_prefix, mla},
       .plan = [](const Problem&, const Overrides&, int) { return std::make_unique<ReferencePlan>(); },
-      .backward_features = differentiable,
-      .plan_backward = [](const Problem&, const TableForm&, int) { return std::make_unique<ReferenceBackwardPlan>(); }};
+      .backward_features = differentiable | mods,
+      .plan_backward = [](const Problem&, const TableForm&, int) { return std::make_unique<ReferenceBackwardPlan>(); },
+      .key_mass = key_mass};
 }
 
 }  // namespace fourstroke::reference

@@ -14,6 +14,7 @@ OPTIONS = (
 SURFACE = {
     "fourstroke": {
         "attention": f"q k v * out return_lse {OPTIONS}",
+        "key_mass": "q k **",
         "merge": "outs lses * layout",
         "plan": "q k v * target overrides **",
         "Plan": None,
@@ -53,6 +54,9 @@ SURFACE = {
         "get_library_path": "",
     },
     "fourstroke.torch": {
+        "flex_attention": (
+            "query key value score_mod block_mask scale enable_gqa return_lse kernel_options * return_aux"
+        ),
         "patch": "",
         "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal * scale enable_gqa",
         "varlen_attn": None,  # test_varlen.py compares its parameters with PyTorch's.

@@ -78,6 +78,26 @@ def is_functionalizing() -> bool:
     return any(transform.key().name == "Functionalize" for transform in _transforms() or ())
 
 
+def is_transforming() -> bool:
+    """Whether a torch.func transform is known to be active. may_transform() errs the other way."""
+    return bool(_transforms())
+
+
+def may_break_graph() -> bool:
+    """While the compiler traces: whether it may leave a call out of its graph. Export and fullgraph=True may not."""
+    try:
+        tracer = _find("_dynamo.symbolic_convert.InstructionTranslator", None).current_tx()
+        return not (tracer.one_graph or tracer.export or getattr(tracer, "error_on_graph_break", False))
+    except AttributeError:
+        return False
+
+
+def assume_constant(function: Callable[[], bool]) -> Callable[[], bool]:
+    """torch.compiler.assume_constant_result, which sets this mark too, but only after it has imported the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def has_memory_budget() -> bool:
     """Whether the compiler has been told to recompute in the backward pass what it would normally save."""
     return bool(_find("_functorch.config.activation_memory_budget", 0) < 1)

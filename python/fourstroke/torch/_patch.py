@@ -12,6 +12,7 @@ from torch.library import Library
 
 from fourstroke._arrays.torch_internals import forget_kernels, hold_kernel, jagged_attention_through
 from fourstroke.torch import _kernels, _router
+from fourstroke.torch._flex.router import flex_attention_routed
 
 _lock = threading.RLock()
 _open_patches = 0
@@ -21,10 +22,11 @@ _recent_kernels: collections.deque[object] = collections.deque(maxlen=4096)
 
 
 def patch() -> contextlib.ExitStack:
-    """Routes PyTorch's scaled_dot_product_attention and varlen_attn on the CPU to Fourstroke, in the whole process.
+    """Routes PyTorch's scaled_dot_product_attention, varlen_attn and flex_attention on the CPU to Fourstroke.
 
-    A call that Fourstroke does not take, such as one in float64, goes to PyTorch, with one warning for each reason.
-    In a `with` statement the patch ends with the block; otherwise close() on the result ends it.
+    It does so in the whole process. A call that Fourstroke does not take, such as one in float64, goes to PyTorch, with
+    one warning for each reason. In a `with` statement the patch ends with the block; otherwise close() on the result
+    ends it.
     """
     global _open_patches
     with _lock:
@@ -32,6 +34,7 @@ def patch() -> contextlib.ExitStack:
             _register_varlen_backward()
             _undo.enter_context(_kernels_registered())
             _undo.enter_context(jagged_attention_through(_router.route_jagged))
+            _undo.enter_context(flex_attention_routed())
             _undo.enter_context(_router.compiled_graphs_kept_apart())
             # In inference, nn.MultiheadAttention and nn.TransformerEncoderLayer would take a fused path of their own.
             _undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

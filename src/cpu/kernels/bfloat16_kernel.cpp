@@ -2,6 +2,7 @@
 #include "cpu/kernel_table.h"
 #include "cpu/kernels/backward/bfloat16_products.h"
 #include "cpu/kernels/backward/kernel.h"
+#include "cpu/kernels/key_mass.h"
 #include "cpu/kernels/prefill/bfloat16_products.h"
 #include "cpu/kernels/prefill/kernel.h"
 
@@ -27,12 +28,18 @@ void bfloat16_backward(const BackwardTask& pass, int64_t sequence, int64_t kv_he
   backward<Bfloat16BackwardProducts>(pass, sequence, kv_head);
 }
 
+void bfloat16_key_mass(const Task& task, const KeyMassSweep& sweep) {
+  [[maybe_unused]] const MatrixEngine engine;
+  key_mass<Bfloat16Products>(task, sweep);
+}
+
 float spin_bfloat16(int64_t flops) { return MatrixEngine().spin(flops); }
 
 extern const Bfloat16Kernels kBfloat16Kernels;
 const Bfloat16Kernels kBfloat16Kernels{.prefill = bfloat16_prefill,
                                        .decode = kDecode,
                                        .backward = bfloat16_backward,
+                                       .key_mass = bfloat16_key_mass,
                                        .spin = spin_bfloat16,
                                        .gain = kMatrixGain};
 

@@ -3,6 +3,7 @@
 #include "cpu/kernels/backward/kernel.h"
 #include "cpu/kernels/ceilings.h"
 #include "cpu/kernels/decode/decode.h"
+#include "cpu/kernels/key_mass.h"
 #include "cpu/kernels/prefill/float_products.h"
 #include "cpu/kernels/prefill/integer_products.h"
 #include "cpu/kernels/prefill/kernel.h"
@@ -18,6 +19,7 @@ const Kernels kKernels{
     .decode = decode,
     .quad_products = kPlainQuadProducts,
     .backward = backward<FloatBackwardProducts>,
+    .key_mass = key_mass<FloatProducts>,
     .join_partials = join_partials,
     .write_partials = write_partials,
     .merge_tokens = merge_tokens,

@@ -132,6 +132,7 @@ void lay_out_scratch(const Problem& problem, BackwardPlan& plan) {
                         .scores = allocator.take(panel * kBlockKv),
                         .packed_weights = allocator.take(panel * pairs),
                         .bias = allocator.take(panel * padded_stride(kMaxBlockKv)),
+                        .tile_bias = allocator.take(tile_bias_floats(problem, plan.tiles.chip)),
                         .staged_rows = allocator.take(panel * padded_stride(std::max(q_width, v_width)))};
   plan.scratch = {.d_out = allocator.take(rows * v_width),
                   .dq = allocator.take(rows * q_width),
@@ -141,6 +142,7 @@ void lay_out_scratch(const Problem& problem, BackwardPlan& plan) {
                   .panel_gradients = allocator.take(panel * kBlockKv),
                   .slopes = allocator.take(panel * kBlockKv),
                   .kept = allocator.take(panel * kBlockKv),
+                  .unmodified = allocator.take(problem.features.has(Feature::score_mod) ? panel * kBlockKv : 0),
                   .weights = allocator.take(kBlockKv * padded_stride(rows)),
                   .d_scores = allocator.take(kBlockKv * padded_stride(rows)),
                   .dk = allocator.take(keys * q_width),

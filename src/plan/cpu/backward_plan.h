@@ -22,6 +22,7 @@ struct BackwardScratch {
   int64_t row_state = 0;                     ///< Three floats for each row, which give its P and dS.
   int64_t panel_gradients = 0;               ///< One panel's dP, which dS then overwrites.
   int64_t slopes = 0, kept = 0;              ///< The soft cap's derivative and dropout's factor, for one panel.
+  int64_t unmodified = 0;                    ///< One panel's S as a ScoreMod received it.
   int64_t weights = 0, d_scores = 0;         ///< P and dS of a whole block for one tile, [key][row].
   int64_t dk = 0, dv = 0;                    ///< float32 sums for all the task's keys.
   int64_t key_columns = 0;                   ///< For bfloat16 instructions, a tile of K again, transposed.

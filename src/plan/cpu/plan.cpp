@@ -234,7 +234,9 @@ class Planner {
       // A tile is skipped for all of a task's heads or for none, so heads with block masks of their own stay apart.
       const bool together = problem_.heads_interleaved && problem_.block_mask.strides[1] == 0;
       const int64_t heads = together ? ceil_div(kHeadRunBytes, problem_.k_encoding.bytes(problem_.head_dim)) : 1;
-      tiling.task_heads = std::min({forced_.heads_per_task.value_or(heads), problem_.kv_heads,
+      // A task walks one list of keys, so heads with indices of their own never share one.
+      const int64_t sharing_heads = problem_.indices.strides[3] != 0 ? 1 : problem_.kv_heads;
+      tiling.task_heads = std::min({forced_.heads_per_task.value_or(heads), sharing_heads,
                                     kMaxTaskRows / round_up(tiling.task_rows, kBundleRows)});
     }
     split_keys(sequence, queries, tiling);

@@ -88,6 +88,7 @@ struct ScratchLayout {
   int64_t scores = 0, weights = 0;  ///< S and P of one tile.
   int64_t packed_weights = 0;       ///< One panel of P as bfloat16 or as integer codes.
   int64_t bias = 0;                 ///< What masks and ALiBi add to S, for one panel or bundle.
+  int64_t tile_bias = 0;            ///< With mods, all that is added to one panel's S, in the shape of S.
   int64_t staged_rows = 0;          ///< Rows in plain order, on their way in or out.
   int64_t chosen_keys = 0;          ///< One query's indices, and as much room again to sort them.
   int64_t last_chosen = 0;          ///< A ChosenKeys, which says whose indices those are.

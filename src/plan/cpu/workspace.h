@@ -27,6 +27,11 @@ inline Range room_for_mask_summary(const Problem& problem, int64_t offset) {
   return Range{0, bytes}.shifted(round_up(offset, kWorkspaceAlignment));
 }
 
+inline int64_t tile_bias_floats(const Problem& problem, const Chip& chip) {
+  const bool mods = problem.features.has(Feature::mask_mod) || problem.features.has(Feature::score_mod);
+  return mods ? chip.panel_rows() * kMaxBlockKv : 0;
+}
+
 inline void lay_out_workspace(const Problem& problem, Plan& plan) {
   int64_t rows = 0;
   int64_t decode_rows = 0;  // The decode kernel holds the scores of all its rows at once.
@@ -61,6 +66,7 @@ inline void lay_out_workspace(const Problem& problem, Plan& plan) {
                   .weights = allocator.take(score_floats),
                   .packed_weights = allocator.take(packs_weights ? panel * kMaxBlockKv / 2 : 0),
                   .bias = allocator.take(panel * padded_stride(kMaxBlockKv)),
+                  .tile_bias = allocator.take(tile_bias_floats(problem, plan.chip)),
                   .staged_rows = allocator.take(panel * std::max(q_stride, v_stride)),
                   .chosen_keys = allocator.take(2 * problem.indices_per_query),
                   .last_chosen = allocator.take(problem.indices ? kWorkspaceAlignment / 4 : 0),

@@ -48,8 +48,8 @@ void backward(const BackwardTask& pass, int64_t index, int64_t kv_head) {
                             {row, std::min(row + pass.plan.block_rows, rows.end)},
                             pass.planned.keys,
                             pass.plan.tile_keys};
-    const Task task{problem, pass.operands.inputs, pass.plan.tiles,  block, sequence,
-                    nullptr, pass.scratch,         pass.mask_summary};
+    const Task task{problem, pass.operands.inputs, pass.plan.tiles,   block,      sequence,
+                    nullptr, pass.scratch,         pass.mask_summary, pass.worker};
     RowBlock<P>(pass, task).run(dk, dv);
   }
   write_key_sums(dk, static_cast<float>(P::kScalesQueries ? 1 : problem.scale), problem, index, kv_head,

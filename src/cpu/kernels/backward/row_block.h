@@ -3,6 +3,7 @@
 
 #include "core/softmax_state.h"
 #include "cpu/kernels/backward/products.h"
+#include "cpu/kernels/mods.h"
 #include "cpu/kernels/prefill/panel_scores.h"
 
 FOURSTROKE_ISA_BEGIN
@@ -129,9 +130,10 @@ class RowBlock {
     return pass_.buffer(strips) + column / kPanelRows * strip_words() + row / P::kRowsInAWord * kPanelRows;
   }
 
-  /// C1, the soft cap and the bias, as in the forward pass. Also stores the soft cap's derivative.
-  TileKeys score(const Task& task, const Panel& panel, const KeyBlock& block, float* scores) {
-    const TileKeys tile = classify_tile(task, task.planned.kv_heads, panel.rows, block);
+  /// C1, the soft cap, the mods and the bias, as in the forward pass. Also stores the soft cap's derivative.
+  TileKeys score(const Task& task, const Panel& panel, const KeyBlock& block, PanelMods& mods, float* scores) {
+    TileKeys tile = classify_tile(task, task.planned.kv_heads, panel.rows, block);
+    if (task.tables().has_mods() && !tile.live.empty()) tile = mods.mask(tile);
     if (tile.live.empty()) return {};
     products_.score(tile.live, panel.queries, scores, idle_);
     if (const auto cap = static_cast<float>(task.problem.softcap); cap != 0) {
@@ -143,9 +145,15 @@ class RowBlock {
         store(slopes + at, 1 - tangent * tangent);
       }
     }
-    if (tile.edge.empty()) return tile;
-    apply_panel_bias(task, panel.rows, block.keys_at(tile.edge),
-                     scores + (tile.edge.begin - tile.live.begin) * kPanelRows);
+    if (task.tables().score_mod != nullptr) {
+      std::copy_n(scores, tile.live.size() * kPanelRows, pass_.buffer(&BackwardScratch::unmodified));
+    }
+    if (task.tables().has_mods()) {
+      mods.modify(scores);
+    } else if (!tile.edge.empty()) {
+      apply_panel_bias(task, panel.rows, block.keys_at(tile.edge),
+                       scores + (tile.edge.begin - tile.live.begin) * kPanelRows);
+    }
     return tile;
   }
 
@@ -161,7 +169,8 @@ class RowBlock {
     for (KeyWalk walk(whole); walk.advance();) {
       products_.load_block(walk.block());
       for (int64_t index = 0; index < panels_; ++index) {
-        const int64_t count = score(whole, panel(index), walk.block(), scores).live.size() * kPanelRows;
+        PanelMods mods(whole, panel(index).rows, walk.block());
+        const int64_t count = score(whole, panel(index), walk.block(), mods, scores).live.size() * kPanelRows;
         Vec rescale[2];
         online_softmax<2>(scores, count, scores, {maxima + 2 * index, sums + 2 * index, rescale});
       }
@@ -185,7 +194,8 @@ class RowBlock {
     float* gradients = pass_.buffer(&BackwardScratch::panel_gradients);
     float* weights = pass_.buffer(&BackwardScratch::weights) + panel.first / P::kRowsInAWord;
     float* d_scores = pass_.buffer(&BackwardScratch::d_scores) + panel.first / P::kRowsInAWord;
-    const auto [live, edge] = score(task_, panel, block, scores);
+    PanelMods mods(task_, panel.rows, block);
+    const auto [live, edge] = score(task_, panel, block, mods, scores);
     for (const Range hidden : {Range{0, live.begin}, Range{live.end, block.count}}) {
       for (int64_t key = hidden.begin; key < hidden.end; ++key) {
         std::fill_n(weights + key * stride_, kPanelRows / P::kRowsInAWord, 0.0F);
@@ -203,6 +213,7 @@ class RowBlock {
     } else {
       differentiate_softmax<true>(panel, block.keys_at(live), weights, d_scores);
     }
+    if (task_.tables().score_mod != nullptr) differentiate_mod(panel, mods, live.size(), d_scores);
     if (pass_.planned.dq) {
       products_.add_to_queries({live, edge}, {scores, gradients, nullptr, {splat(1), splat(1)}}, panel.dq, idle_);
     }
@@ -215,7 +226,8 @@ class RowBlock {
   void differentiate_softmax(const Panel& panel, std::span<const int32_t> keys, float* weights, float* d_scores) const {
     const float* scores = task_.buffer(&ScratchLayout::scores);
     float* gradients = pass_.buffer(&BackwardScratch::panel_gradients);
-    const float* slopes = Extras && task_.problem.softcap != 0 ? pass_.buffer(&BackwardScratch::slopes) : nullptr;
+    const bool capped = Extras && task_.problem.softcap != 0 && task_.tables().score_mod == nullptr;
+    const float* slopes = capped ? pass_.buffer(&BackwardScratch::slopes) : nullptr;
     float* kept = Extras && task_.problem.dropout ? pass_.buffer(&BackwardScratch::kept) : nullptr;
     if (kept != nullptr) {
       std::fill_n(kept, keys.size() * kPanelRows, 1.0F);
@@ -247,6 +259,27 @@ class RowBlock {
       }
       P::store_weights(d_scores + key * stride, ds);
       P::store_weights(weights + key * stride, p);
+    }
+  }
+
+  /// Takes dS back through the ScoreMod, and only then through the soft cap, which came before it.
+  [[gnu::noinline]] void differentiate_mod(const Panel& panel, const PanelMods& mods, int64_t keys,
+                                           float* d_scores) const {
+    const float* scores = task_.buffer(&ScratchLayout::scores);
+    float* gradients = pass_.buffer(&BackwardScratch::panel_gradients);
+    const float* slopes = task_.problem.softcap != 0 ? pass_.buffer(&BackwardScratch::slopes) : nullptr;
+    mods.differentiate(pass_.buffer(&BackwardScratch::unmodified), gradients, pass_.planned.dq);
+    for (int64_t key = 0; key < keys; ++key) {
+      Vec ds[2];
+      FOURSTROKE_UNROLL
+      for (int64_t lane = 0; lane < kPanelRows; lane += kLanes) {
+        const int64_t at = key * kPanelRows + lane;
+        const Ints hidden = (load(scores + at) == -kInfinity) | (load(panel.reference + lane) == kInfinity);
+        const Vec gradient = slopes != nullptr ? load(gradients + at) * load(slopes + at) : load(gradients + at);
+        ds[lane / kLanes] = hidden != 0 ? Vec{} : gradient;
+        store(gradients + at, ds[lane / kLanes]);
+      }
+      P::store_weights(d_scores + key * stride_, ds);
     }
   }
 

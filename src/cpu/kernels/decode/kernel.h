@@ -22,6 +22,7 @@
 #include "cpu/kernels/bias.h"
 #include "cpu/kernels/decode/reader.h"
 #include "cpu/kernels/decode/softmax.h"
+#include "cpu/kernels/mods.h"
 #include "cpu/kernels/results.h"
 
 FOURSTROKE_ISA_BEGIN
@@ -36,7 +37,8 @@ class Decode {
         scores_(task.buffer(&ScratchLayout::scores)),
         weights_(task.buffer(&ScratchLayout::weights)),
         accumulators_(task.buffer(&ScratchLayout::accumulators)),
-        accumulator_floats_(rows_ * values.row_floats()) {}
+        accumulator_floats_(rows_ * values.row_floats()),
+        mods_(task) {}
 
   void run() {
     make_bundles();
@@ -128,7 +130,11 @@ class Decode {
     const int64_t padded = round_up(count, kKeyMultiple);
     const auto softcap = static_cast<float>(task_.problem.softcap);
     for (int64_t n = 0; softcap != 0 && n < rows_; ++n) apply_softcap(scores_ + n * kScoreStride, count, softcap);
-    if (biased) apply_bias(keys);
+    if (task_.tables().has_mods()) {
+      apply_mods(keys, biased);
+    } else if (biased) {
+      apply_bias(keys, scores_);
+    }
     // The keys that pad a tile are hidden keys like any other.
     for (int64_t n = 0; count < padded && n < rows_; ++n) {
       std::fill(scores_ + n * kScoreStride + count, scores_ + n * kScoreStride + padded, -kInfinity);
@@ -144,8 +150,18 @@ class Decode {
     }
   }
 
+  /// The bias is gathered where the weights will be, so that a ScoreMod can see it.
+  [[gnu::noinline]] void apply_mods(std::span<const int32_t> keys, bool biased) {
+    const bool masked = mods_.mask(keys, weights_);
+    for (int64_t n = 0; biased && !masked && n < rows_; ++n)
+      std::fill_n(weights_ + n * kScoreStride, keys.size(), 0.0F);
+    if (biased) apply_bias(keys, weights_);
+    mods_.modify(keys, biased || masked ? weights_ : nullptr, scores_);
+    met_edge_ = true;
+  }
+
   /// The heads of one query mostly have the same bias, which is then computed once.
-  [[gnu::noinline]] void apply_bias(std::span<const int32_t> keys) const {
+  [[gnu::noinline]] void apply_bias(std::span<const int32_t> keys, float* tile) const {
     const PlannedTask& planned = task_.planned;
     const bool by_head = bias_differs_by_head(task_);
     float* bias = task_.buffer(&ScratchLayout::bias);
@@ -154,7 +170,7 @@ class Decode {
       Row row = task_.row(planned.kv_heads.begin, number);
       for (int64_t kv_head = planned.kv_heads.begin; kv_head < planned.kv_heads.end; ++kv_head) {
         if (std::exchange(filled_query, row.query) != row.query || by_head) fill_bias(task_, row, keys, bias);
-        float* scores = scores_ + index_of(kv_head, number) * kScoreStride;
+        float* scores = tile + index_of(kv_head, number) * kScoreStride;
         for (int64_t key = 0; key < std::ssize(keys); key += kLanes) {
           store(scores + key, add_bias(load(scores + key), load(bias + key)));
         }
@@ -201,6 +217,7 @@ class Decode {
   int64_t rows_;  ///< Of all its KV heads.
   float *scores_, *weights_, *accumulators_;
   int64_t accumulator_floats_;
+  DecodeMods mods_;
   Bundle storage_[kMaxTaskRows / kBundleRows];
   std::span<Bundle> bundles_;
   float row_max_[kMaxTaskRows + kLanes], rescale_[kMaxTaskRows + kLanes];

@@ -20,6 +20,7 @@
 #pragma once
 
 #include "cpu/coverage.h"
+#include "cpu/kernels/mods.h"
 #include "cpu/kernels/prefill/panel_scores.h"
 #include "cpu/kernels/prefill/products.h"
 #include "cpu/kernels/softmax.h"
@@ -86,7 +87,10 @@ class Prefill {
   }
 
   void attend(const Panel& panel, const KeyBlock& block, bool skip_hidden, PacedPrefetch& ahead) {
-    const auto [live, edge] = classify_tile(task_, task_.planned.kv_heads, panel.rows, block);
+    const TileKeys keys = classify_tile(task_, task_.planned.kv_heads, panel.rows, block);
+    const bool has_mods = task_.tables().has_mods();
+    PanelMods mods(task_, panel.rows, block);
+    const auto [live, edge] = has_mods && !keys.live.empty() ? mods.mask(keys) : keys;
     if (live.empty()) return;
     float* scores = task_.buffer(&ScratchLayout::scores);
     PanelWeights tile{
@@ -99,8 +103,10 @@ class Prefill {
     if (const double cap = task_.problem.softcap; cap != 0) {
       apply_softcap(scores, live.size() * kPanelRows, static_cast<float>(cap));
     }
-    if (!edge.empty()) {
-      met_edge_ = true;
+    met_edge_ |= !edge.empty();
+    if (has_mods) {
+      mods.modify(scores);
+    } else if (!edge.empty()) {
       apply_panel_bias(task_, panel.rows, block.keys_at(edge), scores + (edge.begin - live.begin) * kPanelRows);
     }
     panel_softmax(scores, live.size(), tile.weights, {panel.row_max, panel.row_sum, tile.rescale});

@@ -1,0 +1,1 @@
+"""FlexAttention: traces score_mod and mask_mod into programs, which the kernels run on each tile."""
