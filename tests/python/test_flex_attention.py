@@ -1,5 +1,6 @@
 """flex_attention against PyTorch's: block masks, shapes, gradients, and the patch."""
 
+import functools
 import inspect
 import math
 import re
@@ -78,7 +79,7 @@ def test_masks_that_are_joined_and_functions_that_are_absent():
     for mask in (None, block_mask(joined), block_mask(pytorch.noop_mask)):
         assert_like_pytorch(qkv(), block_mask=mask)
     assert_like_pytorch(qkv(), lambda: lambda s, b, h, i, j: torch.where(causal(b, h, i, j), s, -math.inf))
-    assert_like_pytorch(qkv(), lambda: lambda s, b, h, i, j: (i - j).abs() * -0.125)
+    assert_like_pytorch(qkv(), lambda: lambda s, b, h, i, j: (i - j).abs() * -0.125 + 0 * s)
 
 
 @pytest.mark.parametrize("size", [(7, 5), (32, 64)])
@@ -126,19 +127,15 @@ def test_one_set_of_keys_for_the_whole_batch():
 
 def test_tables_that_are_views_modules_or_as_large_as_the_scores():
     def through_views(table, gain):
-        return lambda s, b, h, i, j: s * gain + table.T[j % 5][h] * table.exp()[h, i % 5] + table[0, 0]
-
-    def embedding(table):
-        return lambda s, b, h, i, j: s + torch.nn.functional.embedding((i - j) % 9, table)[h]
-
-    def indexed(table):
-        return lambda s, b, h, i, j: s + table[(i - j) % 9, h]
+        embedded = functools.partial(torch.nn.functional.embedding, weight=table.T)
+        return lambda s, b, h, i, j: s * gain + embedded(j % 5)[h] * table.exp()[h][i % 5] + table[0, 0]
 
     def judge(q, k, v, score_mod, **options):
-        return uncompiled(q, k, v, indexed(*inspect.getclosurevars(score_mod).nonlocals.values()))
+        """PyTorch cannot differentiate a chain of indices."""
+        table, gain = (inspect.getclosurevars(score_mod).nonlocals[name] for name in ("table", "gain"))
+        return uncompiled(q, k, v, lambda s, b, h, i, j: s * gain + table[h, j % 5] * table.exp()[h, i % 5] + table[0, 0])
 
-    assert_like_pytorch(qkv(), through_views, [torch.randn(4, 5), torch.tensor(0.7)])
-    assert_like_pytorch(qkv(), embedding, [torch.randn(9, 4)], judge=judge)
+    assert_like_pytorch(qkv(), through_views, [torch.randn(4, 5), torch.tensor(0.7)], judge=judge)
     # Workers share the gradient of so large a table, and several of them add to each element.
     large = torch.randn(1100, 1000)
     assert_like_pytorch(qkv(), lambda table: lambda s, b, h, i, j: s + table[15 * i, 6 * j], [large])

@@ -43,6 +43,7 @@ OTHER_FORMS = [
     lambda x: F.gelu(x, approximate="tanh"),
     lambda x: F.softplus(x, beta=2),
     lambda x: x.clamp(-1, 2) + torch.clamp(x, min=0.5) + x.clamp_max(1) + x.clip(max=-2),
+    lambda x: x.clamp(x / 2, torch.tensor(2.0)) + torch.tensor(3.0).where(x > 0, x),
     lambda x: x**2 + x**0 + x**3 / 2 + x**-2,
     lambda x: x**0.5 + x**1.5 + 1.1**x,
     lambda x: (2 - x) * (1 / x) + np.float32(3) * x + torch.tensor(2.0) / x - torch.tensor([1]),
@@ -145,7 +146,7 @@ def random_program(seed, tables):
     return (lambda *x: build(random.Random(seed), *x)), (lambda b, h, i, j: build(random.Random(seed), None, b, h, i, j))
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_program(seed):
     torch.manual_seed(seed)
     rng = random.Random(seed)

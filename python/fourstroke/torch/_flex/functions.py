@@ -6,6 +6,7 @@ PyTorch's, also at kinks and where an exponential overflows.
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -155,10 +156,14 @@ def where(condition: Any, input: Any, other: Any) -> Any:
 
 @named("clamp clip")
 def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+    """At a bound, a float has no gradient if the bound is a number, and otherwise shares it, as in PyTorch 2.16."""
     x: Any = lift(input)
-    if min is not None:
-        x = where(x < min, min, x)
-    return x if max is None else where(x > max, max, x)
+    for bound, operation, reaches in ((min, "maximum", operator.le), (max, "minimum", operator.ge)):
+        if isinstance(bound, int | float) and x.kind is float:
+            x = where(reaches(x, bound), bound, x)
+        elif bound is not None:
+            x = _of_either(operation, x, bound)
+    return x
 
 
 # Activations
@@ -172,7 +177,8 @@ def sigmoid(x: Any) -> Any:
 
 @named("softplus")
 def softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
-    return where(x * beta > threshold, x, clamp(x * beta, max=threshold).exp().log1p() / beta)
+    linear = x * beta > threshold
+    return where(linear, x, where(linear, 0, x * beta).exp().log1p() / beta)
 
 
 @named("gelu")
@@ -224,6 +230,7 @@ _SHORT: dict[str, Callable[..., Any]] = {
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "isfinite": lambda x: abs(x) < math.inf,
+    "Tensor.where": lambda x, condition, other: where(condition, x, other),
     "masked_fill": lambda x, mask, value: where(mask, convert(value, lift(x).kind), x),
     "clamp_min": lambda x, min: clamp(x, min=min),
     "clamp_max": lambda x, max: clamp(x, max=max),
@@ -236,7 +243,7 @@ _SHORT: dict[str, Callable[..., Any]] = {
     "atan2 arctan2": lambda a, other: of_floats("atan2", a, other),
     "relu": lambda x, inplace=False: where(x <= 0, 0, x),
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: where(x > 0, x, x * negative_slope),
-    "elu": lambda x, alpha=1.0, inplace=False: where(x > 0, x, alpha * clamp(x, max=0).expm1()),
+    "elu": lambda x, alpha=1.0, inplace=False: where(x > 0, x, alpha * where(x > 0, 0, x).expm1()),
     "silu": lambda x, inplace=False: x * sigmoid(x),
     "log_sigmoid": lambda x: -softplus(-x),
     "detach": lambda x: Symbol("copy", lift(x).kind, lift(x)),

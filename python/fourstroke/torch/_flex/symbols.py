@@ -44,12 +44,14 @@ class Traced:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        return call(function.__name__.removesuffix(".default").removeprefix("special_"), *arguments, **(keywords or {}))
+        name = "Tensor.where" if function is Tensor.where else function.__name__
+        return call(name.removesuffix(".default").removeprefix("special_"), *arguments, **(keywords or {}))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return functools.partial(call, name, self)
+        # Only `where` takes its arguments in another order as a method.
+        return functools.partial(call, "Tensor.where" if name == "where" else name, self)
 
     def __bool__(self) -> NoReturn:
         refuse("a traced value as a Python bool (if, and, or, not, min, max; use torch.where, &, | and ~)")
