@@ -73,19 +73,26 @@ def softcap() -> Race:
     return built_in(lambda s, b, h, i, j: 30 * torch.tanh(s / 30), softcap=30)
 
 
-def relative_bias() -> Race:
-    """Both passes. The rival builds the full bias from the table, as it must to get the table's gradient."""
+def learned_bias() -> tuple[list[torch.Tensor], Callable[[], Any]]:
+    """The table, q, k, v and d_out, and both passes on them."""
     inputs, table = qkv(requires_grad=True), torch.randn(HEADS, 2 * TOKENS - 1, requires_grad=True)
     d_out = torch.randn_like(inputs[0])
 
-    def ours() -> Any:
+    def both_passes() -> Any:
         out = flex_attention(*inputs, lambda s, b, h, i, j: s + table[h, i - j + TOKENS - 1])
-        return torch.autograd.grad(out, [table, *inputs], d_out)[0]
+        return torch.autograd.grad(out, [*inputs, table], d_out)[0]
+
+    return [table, *inputs, d_out], both_passes
+
+
+def relative_bias() -> Race:
+    """The rival is not charged for building the full bias, or for summing its gradient into the table's."""
+    (table, *inputs, d_out), ours = learned_bias()
+    bias = table.detach().unfold(1, TOKENS, 1).flip(2)[None].contiguous().requires_grad_()
 
     def rival() -> Any:
-        bias = table.unfold(1, TOKENS, 1).flip(2)[None]
         out = torch.nn.functional.scaled_dot_product_attention(*inputs, bias)
-        return torch.autograd.grad(out, [table, *inputs], d_out)[0]
+        return torch.autograd.grad(out, [*inputs, bias], d_out)[0]
 
     return Race(ours, rival, "SDPA with the full bias", 2)
 
@@ -93,7 +100,9 @@ def relative_bias() -> Race:
 def key_mass() -> Race:
     q, k, v = qkv()
     forward = functools.partial(fs.attention, q, k, v, layout="bhsd", causal=True)
-    return Race(functools.partial(fs.key_mass, q, k, layout="bhsd", causal=True), forward, "a forward pass", 2 / 3, False)
+    return Race(
+        functools.partial(fs.key_mass, q, k, layout="bhsd", causal=True), forward, "a forward pass", 2 / 3, False
+    )
 
 
 RACES = {race.__name__: race for race in (documents, neighbourhood, alibi, softcap, relative_bias, key_mass)}
@@ -124,15 +133,15 @@ def resident_megabytes(field: str) -> float:
 
 def first_call() -> None:
     """Needs a process that has made no call yet."""
-    race = relative_bias()
+    _, both_passes = learned_bias()
     small = torch.ones(1, requires_grad=True)
     torch.autograd.grad(small * 2, small, small.detach())  # PyTorch imports much on its first backward pass.
     Path("/proc/self/clear_refs").write_text("5")
     before = resident_megabytes("VmRSS")
-    elapsed = seconds(race.ours)
+    elapsed = seconds(both_passes)
     gradients = 3 * HEADS * TOKENS * HEAD_DIM * 2 / 1e6
     extra = resident_megabytes("VmHWM") - before - gradients
-    print(f"The first call, both passes of relative_bias: {elapsed:.2f} s, and {extra:.0f} MB beyond inputs and gradients.")
+    print(f"First call, both passes of relative_bias: {elapsed:.2f} s, {extra:.0f} MB beyond inputs and gradients.")
 
 
 def main() -> None:

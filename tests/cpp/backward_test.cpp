@@ -4,6 +4,7 @@
 #include "api/backends.h"
 #include "api/call.h"
 #include "support/harness.h"
+#include "support/mods.h"
 #include "support/random.h"
 
 namespace fourstroke::test {
@@ -61,6 +62,8 @@ Inputs differentiable_inputs(std::uint64_t seed) {
     scenario.rules.dropout_p = 0.25;
     scenario.rules.seed = seed;
   }
+  if (seed % 5 == 1) scenario.rules.mask_mod = &banded_mask;
+  if (seed % 4 == 1) scenario.rules.score_mod = &wavy_score;
   Storage storage = random_storage(scenario, seed);
   storage.page_size = 0;
   return make_inputs(scenario, storage);
@@ -116,6 +119,8 @@ TEST(Backward, KeepsItsBitsWithAnyNumberOfWorkers) {
 TEST(Backward, MatchesTheReferenceAndKeepsItsBitsOnBfloat16Instructions) {
   for (const std::uint64_t seed : seeds(16)) {
     Scenario scenario = random_bfloat16_scenario(2 * seed);
+    if (seed % 5 == 1) scenario.rules.mask_mod = &banded_mask;
+    if (seed % 4 == 1) scenario.rules.score_mod = &wavy_score;
     scenario.indices = scenario.nan_key = std::nullopt;
     Storage storage = random_storage(scenario, seed);
     storage.page_size = 0;

@@ -6,16 +6,18 @@
 #include "fourstroke/fourstroke.h"
 #include "support/allocations.h"
 #include "support/harness.h"
+#include "support/mods.h"
 
 namespace fourstroke::test {
 namespace {
 
 // The sizes of the first version. A struct may grow, but then read_struct() must still take these.
-static_assert(sizeof(void*) != 8 || (sizeof(fourstroke_quantization) == 40 && sizeof(fourstroke_inputs) == 104 &&
-                                     sizeof(fourstroke_lengths) == 48 && sizeof(fourstroke_executor) == 40 &&
-                                     sizeof(fourstroke_description) == 136 && sizeof(fourstroke_arguments) == 88 &&
-                                     sizeof(fourstroke_gradients) == 64 && sizeof(fourstroke_merge_arguments) == 56 &&
-                                     sizeof(fourstroke_write_kv_arguments) == 80));
+static_assert(sizeof(void*) != 8 ||
+              (sizeof(fourstroke_quantization) == 40 && offsetof(fourstroke_inputs, mods) == 104 &&
+               sizeof(fourstroke_lengths) == 48 && sizeof(fourstroke_executor) == 40 &&
+               sizeof(fourstroke_description) == 136 && sizeof(fourstroke_arguments) == 88 &&
+               sizeof(fourstroke_gradients) == 64 && sizeof(fourstroke_merge_arguments) == 56 &&
+               sizeof(fourstroke_write_kv_arguments) == 80));
 
 template <class Struct>
 Struct sized() {
@@ -169,6 +171,69 @@ TEST(CInterface, RunsInTheCallersWorkspaceOnTheCallersLoopWithoutAllocating) {
   EXPECT_TRUE(says(fourstroke_run(call.plan, &call.arguments), "sinks has shape [2] but no data")) << "nor any tensor";
 }
 
+ScoreTile cpp_tile(const fourstroke_score_tile* tile) {
+  const auto rows = static_cast<size_t>(tile->row_count);
+  return {tile->sequence,
+          tile->q_offset,
+          {tile->heads, rows},
+          {tile->queries, rows},
+          {tile->keys, static_cast<size_t>(tile->key_count)},
+          tile->row_stride,
+          tile->key_stride};
+}
+
+/// They return what their context points to.
+fourstroke_mods c_mods(int32_t* status) {
+  return {
+      sizeof(fourstroke_mods), status,
+      [](void* context, const fourstroke_score_tile* tile, float* bias) {
+        const ScoreTile own = cpp_tile(tile);
+        if (!banded_mask.mask(own, bias)) for_each_pair(own, [&](size_t, size_t, int64_t at) { bias[at] = 0; });
+        return *static_cast<int32_t*>(context);
+      },
+      [](void* /*context*/, const fourstroke_score_tile* tile, float* scores) {
+        wavy_score.modify(cpp_tile(tile), scores);
+        return 0;
+      },
+      [](void* /*context*/, const fourstroke_score_tile* tile, const float* scores, float* gradients, int32_t once) {
+        wavy_score.differentiate(cpp_tile(tile), scores, gradients, once != 0);
+        return 0;
+      }};
+}
+
+TEST(CInterface, CallsModsInBothPasses) {
+  Inputs inputs = c_inputs();
+  CCall call(inputs);
+  int32_t status = 0;
+  fourstroke_mods mods = c_mods(&status);
+  call.inputs.mods = &mods;
+  inputs.options.mask_mod = &banded_mask;
+  inputs.options.score_mod = &wavy_score;
+  const Result expected(inputs);
+  attention(inputs.q, inputs.k, inputs.v, expected.outputs(), inputs.options);
+  status = 7;
+  EXPECT_TRUE(says(call.plan_and_run(), "mods.mask_mod returned 7"));
+  status = 0;
+  ASSERT_EQ(call.plan_and_run(), FOURSTROKE_OK);
+  EXPECT_TRUE(same_bits(call.result, expected));
+  call.inputs.size = offsetof(fourstroke_inputs, mods);
+  EXPECT_TRUE(says(fourstroke_run(call.plan, &call.arguments), "mask_mod is missing"));
+  call.inputs.size = sizeof call.inputs;
+
+  const auto like = [](const Tensor& x) { return Array(x.dtype, {x.shape.begin(), x.shape.begin() + x.rank}); };
+  const Array dq = like(inputs.q), c_dq = like(inputs.q), dk = like(inputs.k), dv = like(inputs.v);
+  attention_backward(inputs.q, inputs.k, inputs.v, {expected.out, expected.lse, expected.out}, {dq, dk, dv},
+                     inputs.options);
+  const fourstroke_gradients gradients{sizeof gradients, call.arguments.out, nullptr, call.view(c_dq),
+                                       call.view(dk),    call.view(dv),      nullptr, nullptr};
+  call.description.pass = FOURSTROKE_BACKWARD;
+  EXPECT_TRUE(says(call.plan_and_run(), "plan is for the backward pass"));
+  ASSERT_EQ(fourstroke_backward(call.plan, &call.arguments, &gradients), FOURSTROKE_OK) << fourstroke_last_error();
+  EXPECT_TRUE(same_bits(c_dq.values(), dq.values()));
+  mods.differentiate = nullptr;
+  EXPECT_TRUE(says(fourstroke_backward(call.plan, &call.arguments, &gradients), "differentiate is NULL"));
+}
+
 TEST(CInterface, DifferentiatesAndMerges) {
   const Inputs inputs = c_inputs();
   CCall call(inputs);
@@ -269,7 +334,9 @@ TEST(CInterface, RefusesShortStructsAndUnknownValues) {
     return status;
   };
   for (size_t* size : {&call.description.size, &call.inputs.size, &call.lengths.size, &call.arguments.size}) {
-    for (const size_t wrong : {size_t{0}, *size - 8, ~size_t{0}}) EXPECT_TRUE(says(with(*size, wrong), ".size is"));
+    const size_t first_size = size == &call.inputs.size ? offsetof(fourstroke_inputs, mods) : *size;
+    for (const size_t wrong : {size_t{0}, first_size - 8, ~size_t{0}})
+      EXPECT_TRUE(says(with(*size, wrong), ".size is"));
   }
   auto& q = *const_cast<fourstroke_tensor*>(call.inputs.q);
   EXPECT_TRUE(says(with(q.ndim, 5), "q has 5 axes"));

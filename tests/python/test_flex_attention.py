@@ -133,7 +133,9 @@ def test_tables_that_are_views_modules_or_as_large_as_the_scores():
     def judge(q, k, v, score_mod, **options):
         """PyTorch cannot differentiate a chain of indices."""
         table, gain = (inspect.getclosurevars(score_mod).nonlocals[name] for name in ("table", "gain"))
-        return uncompiled(q, k, v, lambda s, b, h, i, j: s * gain + table[h, j % 5] * table.exp()[h, i % 5] + table[0, 0])
+        return uncompiled(
+            q, k, v, lambda s, b, h, i, j: s * gain + table[h, j % 5] * table.exp()[h, i % 5] + table[0, 0]
+        )
 
     assert_like_pytorch(qkv(), through_views, [torch.randn(4, 5), torch.tensor(0.7)], judge=judge)
     # Workers share the gradient of so large a table, and several of them add to each element.
@@ -199,7 +201,11 @@ def test_bad_input_is_named():
 
 def test_the_patch_reaches_the_function_by_any_name_and_compiled():
     inputs, table, mask = qkv(kv_heads=4), torch.randn(4, 41, requires_grad=True), block_mask(causal)
-    imported, code, signature = pytorch.flex_attention, pytorch.flex_attention.__code__, inspect.signature(flex_attention)
+    imported, code, signature = (
+        pytorch.flex_attention,
+        pytorch.flex_attention.__code__,
+        inspect.signature(flex_attention),
+    )
     expected = flex_attention(*inputs, relative(table), mask)
 
     def layer(q, k, v):
@@ -208,7 +214,11 @@ def test_the_patch_reaches_the_function_by_any_name_and_compiled():
     with _calls.listen() as tally, fourstroke.torch.patch():
         assert inspect.signature(imported).parameters.keys() == signature.parameters.keys()
         results = [f(*inputs, relative(table), mask) for f in (imported, torch.compile(imported, backend="eager"))]
-        results += [imported(**dict(zip(("query", "key", "value"), inputs, strict=True)), score_mod=relative(table), block_mask=mask)]
+        results += [
+            imported(
+                **dict(zip(("query", "key", "value"), inputs, strict=True)), score_mod=relative(table), block_mask=mask
+            )
+        ]
         results += [torch.compile(layer, backend="aot_eager")(*inputs)]
     assert tally.taken == 4 and not tally.left and imported.__code__ is code
     assert all(torch.equal(out, expected) and out.requires_grad for out in results)

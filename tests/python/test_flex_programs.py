@@ -31,7 +31,10 @@ def assert_same_function(function, *tables):
     results = evaluate(function, *ours), function(*theirs).double()
     torch.testing.assert_close(results[0].double(), results[1], rtol=2e-6, atol=2e-7)
     if results[1].requires_grad:
-        gradients = (torch.autograd.grad(y.sum(), x, materialize_grads=True) for y, x in zip(results, (ours, theirs)))
+        gradients = (
+            torch.autograd.grad(y.sum(), x, materialize_grads=True)
+            for y, x in zip(results, (ours, theirs), strict=True)
+        )
         torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-6, equal_nan=True, check_dtype=False)
 
 
@@ -48,7 +51,9 @@ OTHER_FORMS = [
     lambda x: x**0.5 + x**1.5 + 1.1**x,
     lambda x: (2 - x) * (1 / x) + np.float32(3) * x + torch.tensor(2.0) / x - torch.tensor([1]),
     lambda x: x.masked_fill(x > 1, 3) + torch.where(x < 0, x, 2) + x.where(x > 0, torch.ones_like(x)),
-    lambda x: x.detach() * x + x.new_full((), 2) + torch.full_like(x, 3) + x.to(torch.int64).to(x.dtype),
+    lambda x: (
+        x.detach() * torch.as_tensor(x) + x.new_full((), 2) + torch.full_like(x, 3) + x.to(torch.int64).to(x.dtype)
+    ),
     lambda x: torch.add(x, x, alpha=3) + torch.sub(1, x, alpha=2) + torch.ops.aten.tanh.default(x),
 ]
 
@@ -58,7 +63,9 @@ def test_a_function_of_one_float(function):
     assert_same_function(function, FLOATS)
 
 
-BINARY = [getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "mod", "lt", "le", "gt", "ge", "eq", "ne")]
+BINARY = [
+    getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "mod", "lt", "le", "gt", "ge", "eq", "ne")
+]
 BINARY += [torch.maximum, torch.minimum, torch.max, torch.fmod, torch.logical_and, torch.logical_or, torch.logical_xor]
 BINARY += [lambda a, b: torch.div(a, b, rounding_mode="trunc"), lambda a, b: torch.div(a, b, rounding_mode="floor")]
 
@@ -76,7 +83,9 @@ INTEGRAL += [lambda a, b: ((a > 0) + (b > 0)) * 2 + (~(a > b) & True) + ((a > 0)
 
 @pytest.mark.parametrize("function", BINARY + INTEGRAL)
 def test_a_function_of_two_integers(function):
-    a, b = torch.cartesian_prod(torch.tensor([-999, -8, -7, -1, 0, 1, 2, 64]), torch.tensor([-8, -3, -1, 1, 2, 7, 40])).T
+    a, b = torch.cartesian_prod(
+        torch.tensor([-999, -8, -7, -1, 0, 1, 2, 64]), torch.tensor([-8, -3, -1, 1, 2, 7, 40])
+    ).T
     torch.testing.assert_close(evaluate(function, a, b), function(a, b).float(), rtol=1e-7, atol=0)
 
 
@@ -104,7 +113,9 @@ def test_t5_s_buckets_are_pytorch_s():
     assert evaluate(bucket, torch.arange(300)).tolist() == bucket(torch.arange(300)).tolist()
 
 
-@pytest.mark.parametrize("dtype", "float16 bfloat16 float64 float8_e5m2 bool int8 uint8 int16 int32 int64".split())
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float64", "float8_e5m2", "bool", "int8", "uint8", "int16", "int32", "int64"]
+)
 def test_a_captured_tensor_of_any_type_and_strides(dtype):
     table = (torch.arange(120).reshape(2, 3, 4, 5) % 7).to(getattr(torch, dtype))
     for view in (table, table.transpose(1, 2), table[1:, :, 1:, ::2], table[:, :1].expand(2, 3, 4, 5)):
@@ -139,11 +150,15 @@ def random_program(seed, tables):
                 return rng.choice([*leaves, (integer(1) % 16).to(score.dtype) / 8])
             x, y = number(depth - 1), number(depth - 1)
             arithmetic = [x + y, x - y, x * y.tanh(), x / (1 + y * y), torch.where(truth(1), x, y), x.maximum(y + 0.1)]
-            return rng.choice([*arithmetic, x.sin(), (1 + x * x).log(), (-x * x).exp(), x.sigmoid(), (2 + x * x).sqrt()])
+            return rng.choice(
+                [*arithmetic, x.sin(), (1 + x * x).log(), (-x * x).exp(), x.sigmoid(), (2 + x * x).sqrt()]
+            )
 
         return truth(2) | (j == 0) if score is None else score / 2 + number(3)
 
-    return (lambda *x: build(random.Random(seed), *x)), (lambda b, h, i, j: build(random.Random(seed), None, b, h, i, j))
+    return (lambda *x: build(random.Random(seed), *x)), (
+        lambda b, h, i, j: build(random.Random(seed), None, b, h, i, j)
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,5 +1,6 @@
 #include "support/features.h"
 
+#include "support/mods.h"
 #include "support/random.h"
 
 namespace fourstroke::test {
@@ -108,7 +109,15 @@ std::vector<Factor> option_factors() {
           c.scenario.block_mask = MaskSpec{};
           c.scenario.rules.block_size = {8, 32};
         }}},
-      {{""}, {"`indices`", [](Case& c) { c.scenario.indices = 70; }}},
+      {{""},
+       {"`indices`", [](Case& c) { c.scenario.indices = 70; }},
+       {"`indices` for each KV head",
+        [](Case& c) {
+          c.scenario.indices = 70;
+          c.scenario.indices_per_head = true;
+        }}},
+      {{""}, {"`mask_mod`", [](Case& c) { c.scenario.rules.mask_mod = &banded_mask; }}},
+      {{""}, {"`score_mod`", [](Case& c) { c.scenario.rules.score_mod = &wavy_score; }}},
       {{""},
        {"negative `scale`", [](Case& c) { c.scenario.rules.scale = -0.05; }},
        {"zero `scale`", [](Case& c) { c.scenario.rules.scale = 0; }}},

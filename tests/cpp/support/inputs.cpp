@@ -39,7 +39,7 @@ std::vector<bool> seen_keys(const Problem& problem, const Tables& tables, int64_
   for (int64_t query = 0; query < sequence.q_len; ++query) {
     const VisibleKeys visible = seen_by(problem, sequence, query);
     for (int64_t n = 0; n < (problem.indices ? problem.indices_per_query : sequence.valid_keys.end); ++n) {
-      const int64_t key = problem.indices ? tables.indices.index(batch, sequence.q_begin + query, n) : n;
+      const int64_t key = problem.indices ? tables.indices.index(batch, sequence.q_begin + query, n, kv_head) : n;
       if (!visible.contains(key)) continue;
       for (int64_t row = 0; row < problem.group && !seen[key]; ++row) {
         seen[key] = !masks_hide(problem, tables, batch, kv_head * problem.group + row, query, key);
@@ -233,20 +233,27 @@ class InputBuilder {
   /// Unsorted, with repeats and unused entries. Spare entries name slots past the valid keys.
   void add_indices(const Problem& geometry, int64_t count) {
     const int64_t padded = count + storage_.spare_keys;
-    const Array indices = packed() ? array(storage_.index_type, {geometry.q_tokens, padded})
-                                   : array(storage_.index_type, {batch(), geometry.q_tokens, padded});
+    const int64_t heads = scenario_.indices_per_head ? scenario_.kv_heads : 1;
+    const Array indices = packed() ? array(storage_.index_type, {heads, geometry.q_tokens, padded})
+                                   : array(storage_.index_type, {batch(), heads, geometry.q_tokens, padded});
     for (int64_t index = 0; index < batch(); ++index) {
       const SequenceSpec& sequence = scenario_.sequences[index];
-      for (int64_t query = 0; query < sequence.q_len; ++query) {
-        const int64_t token = geometry.sequences[index].q_begin + query;
+      for (int64_t row = 0; row < heads * sequence.q_len; ++row) {
+        const int64_t head = row / sequence.q_len;
+        const int64_t token = geometry.sequences[index].q_begin + row % sequence.q_len;
         for (int64_t n = 0; n < padded; ++n) {
-          const auto drawn = static_cast<int64_t>(hash(sequence.seed, 'i', query, n) % (sequence.kv_len + 3)) - 3;
+          const auto drawn = static_cast<int64_t>(hash(sequence.seed, 'i', row, n) % (sequence.kv_len + 3)) - 3;
           const int64_t key = n < count ? drawn : sequence.kv_len + n - count;
-          indices.set(packed() ? Index{token, n} : Index{index, token, n}, static_cast<double>(key));
+          indices.set(packed() ? Index{head, token, n} : Index{index, head, token, n}, static_cast<double>(key));
         }
       }
     }
-    options().indices = inputs_.hold(indices);
+    Tensor view = inputs_.hold(indices);
+    if (!scenario_.indices_per_head) {
+      const int head_axis = --view.rank - 2;
+      for (auto* axes : {&view.shape, &view.strides}) std::shift_left(axes->begin() + head_axis, axes->end(), 1);
+    }
+    options().indices = view;
   }
 
   void write_row(Role role, const Heads& tensor, Slot slot, int64_t head, std::uint64_t seed,

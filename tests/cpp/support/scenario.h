@@ -39,6 +39,7 @@ struct Scenario {
   std::optional<int64_t> indices{};                ///< How many each query has.
   std::optional<int64_t> nan_key{};                ///< Holds a NaN in each sequence, whether or not rows see it.
   std::array<std::optional<CodeSpec>, 3> codes{};  ///< For q, k and v; none: plain floats.
+  bool indices_per_head = false;
 
   [[nodiscard]] int64_t heads() const { return kv_heads * group; }
 };

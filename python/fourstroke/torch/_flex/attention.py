@@ -53,7 +53,7 @@ def flex_attention(
     options: dict[str, Any] = {"layout": "bhsd", "scale": scale}
     mask, mask_tensors = None, []
     if block_mask is not None:
-        blocks = read_blocks(block_mask, *q.shape[:3], k.shape[2])
+        blocks = read_blocks(block_mask, len(q), q.shape[1], q.shape[2], k.shape[2])
         options |= {"block_mask": blocks.live, "block_size": blocks.size}
         with torch.no_grad():
             if traced := programs.trace_mask_mod(block_mask.mask_mod):
@@ -62,7 +62,7 @@ def flex_attention(
     call = _Call(options, mask, len(mask_tensors), score.instructions if score else None)
     tensors = q, k, v, *mask_tensors, *(score.tensors if score else ())
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        out, lse = FourstrokeFlexAttention.apply(call, *tensors)  # type: ignore[no-untyped-call]
+        out, lse = FourstrokeFlexAttention.apply(call, *tensors)
     else:
         out, lse = call.forward(*tensors)
     _calls.taken()
@@ -106,7 +106,7 @@ class _Call(NamedTuple):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *captured: Tensor) -> tuple[Tensor, Tensor]:
         # As in PyTorch, the axes of the result lie in the order of the query's.
-        order = sorted(range(3), key=lambda axis: -q.stride(axis) if q.stride(axis) else -torch.inf)
+        order = sorted(range(3), key=lambda axis: -(q.stride()[axis] or torch.inf))
         out = torch.empty_permuted((*q.shape[:3], v.shape[3]), (*order, 3), dtype=q.dtype, device="cpu")
         return _core.flex_attention(q, k, v, out, self.options, *self.mods(captured))
 

@@ -191,7 +191,7 @@ def gelu(x: Any, approximate: str = "none") -> Any:
 # Types
 
 
-@named("to type")
+@named("to type type_as")
 def to(x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Any:
     """Every float type is float32 here, and every integer type int32. A narrower integer would wrap, and is refused."""
     for target in (*targets, dtype):
@@ -248,8 +248,6 @@ _SHORT: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: -softplus(-x),
     "detach": lambda x: Symbol("copy", lift(x).kind, lift(x)),
     "pos positive clone contiguous cpu": lambda x: x,
-    "as_tensor": to,
-    "type_as": to,
     "float double half bfloat16": lambda x: convert(x, float),
     "int long": lambda x: convert(x, int),
     "bool": lambda x: convert(x, bool),

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fourstroke import _core
-from fourstroke.torch._flex.functions import of_floats, sign, where
-from fourstroke.torch._flex.symbols import Symbol, bits_of, convert, lift, refuse
+from fourstroke.torch._flex.functions import of_floats, sign, to, where
+from fourstroke.torch._flex.symbols import Symbol, Traced, bits_of, convert, lift, refuse
 from fourstroke.torch._flex.tables import flattened
 
 #: An operation, the places of its operands, and its immediate.
@@ -27,25 +27,28 @@ class Trace(NamedTuple):
     tensors: list[Tensor]  #: Flat.
 
 
-class _WithoutRandomness(TorchFunctionMode):
-    """A number drawn while tracing would be the same for every pair."""
+class _Tracing(TorchFunctionMode):
+    """Sees the functions that make tensors, which never ask their arguments."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", None) in _RANDOM:
-            refuse(function.__name__)
+        name = getattr(function, "__name__", "")
+        if name in _RANDOM:  # A number drawn while tracing would be the same for every pair.
+            refuse(name)
+        if name in ("tensor", "as_tensor") and args and isinstance(args[0], Traced):
+            return to(*args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
 
 def trace_score_mod(score_mod: Callable[..., Any]) -> Trace | None:
     """None if it changes nothing."""
-    with _WithoutRandomness():
+    with _Tracing():
         result = score_mod(_SCORE, *_INDICES)
     return None if result is _SCORE else _trace(convert(result, float))
 
 
 def trace_mask_mod(mask_mod: Callable[..., Any]) -> Trace | None:
     """The program gives the bias. None if it hides nothing."""
-    with _WithoutRandomness():
+    with _Tracing():
         result = mask_mod(*_INDICES)
     visible = lift(result)
     if visible.kind is not bool:

@@ -1,7 +1,7 @@
 """Under patch(), sends each call of PyTorch's flex_attention to ours, or to PyTorch's with the reason.
 
-That function is plain Python, so the dispatcher cannot reach it, and programs import it by name, often before the patch.
-So the function object itself gets other code for as long as the patch lasts.
+That function is plain Python, so the dispatcher cannot reach it, and programs import it by name, often before the
+patch. So the function object itself gets other code for as long as the patch lasts.
 """
 
 import contextlib
@@ -37,9 +37,15 @@ def _route(pytorch: Callable[..., Any], query: Any, *arguments: Any, **keywords:
     else:
         try:
             return flex_attention(query, *arguments, **keywords)
-        except (ValueError, TypeError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # The program's own functions may fail on symbols in any way.
             reason = f"calls in which {error}"
-    out = pytorch(query, *arguments, **keywords)  # If the input is bad, this raises PyTorch's own error.
+    try:
+        out = pytorch(query, *arguments, **keywords)
+    except Exception as error:  # The input is bad, or it needs gradients, which PyTorch does not give.
+        error.add_note(f"Fourstroke does not take {reason}")
+        raise
     leave(reason)
     return out
 

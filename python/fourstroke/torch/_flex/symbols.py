@@ -1,8 +1,8 @@
 """What a traced function computes with. A Symbol stands for one number for each pair of a query and a key."""
 
+import ctypes
 import functools
 import numbers
-import struct
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
@@ -13,6 +13,7 @@ from torch import Tensor
 #: bool, int or float. The programs hold them as 0 or 1, as int32 and as float32.
 Kind: TypeAlias = type
 _KINDS = (bool, int, float)
+_NUMBERS: dict[Kind, Any] = {bool: bool | np.bool_, int: numbers.Integral, float: numbers.Real}
 
 #: What each of PyTorch's functions and methods does to symbols, by its name. functions.py and tables.py fill it in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -107,7 +108,7 @@ def lift(value: Any) -> Symbol:
     if isinstance(value, Tensor | Traced):
         symbol: Symbol = FUNCTIONS["only_element"](value)
         return symbol
-    for types, kind in ((bool | np.bool_, bool), (numbers.Integral, int), (numbers.Real, float)):
+    for kind, types in _NUMBERS.items():
         if isinstance(value, types):
             return Symbol("constant", kind, immediate=kind(value))
     refuse(f"a {type(value).__name__} as a number")
@@ -126,7 +127,7 @@ def convert(value: Any, kind: Kind) -> Symbol:
     return Symbol(x.operation, int, *x.operands, immediate=x.immediate)
 
 
-def promote(*values: Any, least: Kind = bool) -> list[Symbol]:
+def promote(*values: Any, least: Kind = bool) -> list[Any]:
     """In their common kind."""
     symbols = [lift(value) for value in values]
     kind = max(least, *(x.kind for x in symbols), key=_KINDS.index)
@@ -136,8 +137,7 @@ def promote(*values: Any, least: Kind = bool) -> list[Symbol]:
 def bits_of(number: float) -> int:
     """A constant as the int32 that holds its bits."""
     if isinstance(number, float):
-        with np.errstate(over="ignore"):
-            return int(struct.unpack("i", np.float32(number).tobytes())[0])
+        return ctypes.c_int32.from_buffer(ctypes.c_float(number)).value
     if not -(2**31) <= number < 2**31:
         refuse(f"an integer of more than 32 bits ({number})")
     return int(number)

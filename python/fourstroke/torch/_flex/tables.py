@@ -10,10 +10,8 @@ from fourstroke._arrays.torch import refuse_tangent
 from fourstroke.torch._flex.functions import named
 from fourstroke.torch._flex.symbols import Symbol, Traced, kind_of, lift, refuse
 
-_READABLE = frozenset(
-    [torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.bool]
-    + [torch.int8, torch.uint8, torch.int32, torch.int64]
-)
+_INTEGERS = (torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64)
+_READABLE = frozenset([torch.float32, torch.float16, torch.bfloat16, torch.float64, *_INTEGERS])
 
 
 def _is_read_in_place(tensor: Tensor) -> bool:
@@ -93,7 +91,9 @@ def _place(value: Any, size: int) -> Any:
     if x.number is None:
         return Symbol("index", int, x, immediate=size)
     if not -size <= x.number < size:
-        raise ValueError(f"score_mod or mask_mod has index {x.number}, which is out of range for an axis of size {size}")
+        raise ValueError(
+            f"score_mod or mask_mod has index {x.number}, which is out of range for an axis of size {size}"
+        )
     return x.number % size
 
 
