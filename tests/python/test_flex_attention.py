@@ -143,6 +143,16 @@ def test_tables_that_are_views_modules_or_as_large_as_the_scores():
     assert_like_pytorch(qkv(), lambda table: lambda s, b, h, i, j: s + table[15 * i, 6 * j], [large])
 
 
+@pytest.mark.parametrize("queries", [3, 64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_offsets_that_rise_fall_or_stay_level_along_a_vector(queries, dtype):
+    def reads(table):
+        return lambda s, b, h, i, j: s + table[h, i - j + 127] - table[h, j - i + 63] + table[h, j // 32] * s
+
+    table = torch.randn(2, 191).to(dtype)
+    assert_like_pytorch(qkv(1, 2, 2, queries, 128), reads, [table], dtype)
+
+
 def test_a_table_alone_may_learn_and_may_not_change_between_the_passes():
     table = torch.randn(4, 41, dtype=torch.bfloat16, requires_grad=True)
     flex_attention(*qkv(), relative(table), enable_gqa=True).square().sum().backward()

@@ -1,5 +1,6 @@
 """What score_mod and mask_mod may do: each function by itself, random programs, and all that is refused."""
 
+import itertools
 import math
 import operator
 import random
@@ -11,7 +12,7 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("torch.nn.attention.flex_attention")
 
 import torch.nn.functional as F  # noqa: E402
-from flex_oracle import assert_like_pytorch, qkv  # noqa: E402
+from flex_oracle import assert_like_pytorch, qkv, uncompiled  # noqa: E402
 from fourstroke.torch import flex_attention  # noqa: E402
 from fourstroke.torch._flex import programs  # noqa: E402
 from torch.nn.attention.flex_attention import create_block_mask  # noqa: E402
@@ -87,6 +88,16 @@ def test_a_function_of_two_integers(function):
         torch.tensor([-999, -8, -7, -1, 0, 1, 2, 64]), torch.tensor([-8, -3, -1, 1, 2, 7, 40])
     ).T
     torch.testing.assert_close(evaluate(function, a, b), function(a, b).float(), rtol=1e-7, atol=0)
+
+
+def test_sums_of_indices_keep_their_values_when_they_are_regrouped():
+    inputs = qkv(1, 2, 2, 9, 11)
+    for first, second, third in itertools.product([operator.add, operator.sub], repeat=3):
+
+        def score_mod(s, b, h, i, j, first=first, second=second, third=third):
+            return s + (third(second(first(i, j), 2 * j), h) % 5 + third(3, second(first(j, i), 3 * i)) % 7) / 4
+
+        torch.testing.assert_close(flex_attention(*inputs, score_mod), uncompiled(*inputs, score_mod)[0])
 
 
 def test_exp_and_log_over_their_whole_range():

@@ -14,7 +14,7 @@ constexpr int64_t kSlotFloats = kChunkPairs + 16;
 
 /// A read is a fault if it lies outside the tensor, or if its integer has no room in 32 bits.
 template <class Stored, class Convert>
-bool gather(const Tensor& table, const OperationArguments& arguments, const Convert& convert) {
+bool read_each(const Tensor& table, const OperationArguments& arguments, const Convert& convert) {
   const auto [offsets, b, c, out, count, immediate, faults] = arguments;
   const auto* data = static_cast<const std::byte*>(table.data);
   const auto size = static_cast<std::uint64_t>(table.shape[0]);
@@ -33,24 +33,29 @@ bool gather(const Tensor& table, const OperationArguments& arguments, const Conv
   return any;
 }
 
-bool read_captured(const Tensor& table, const OperationArguments& arguments) {
+bool read_captured(const Operations& operations, const Tensor& table, const OperationArguments& arguments) {
+  const Gather gather = size_of(table.dtype) == 4        ? operations.gather_words
+                        : table.dtype == DType::bfloat16 ? operations.gather_bfloat16
+                                                         : nullptr;
+  const auto size = static_cast<int32_t>(std::min(table.shape[0], kMaxLength));
+  if (gather != nullptr && gather(arguments, static_cast<const std::byte*>(table.data), size)) return false;
   const auto to_int = [](auto value) { return static_cast<int32_t>(value); };
   switch (table.dtype) {
     case DType::float16:
-      return gather<std::uint16_t>(table, arguments, [](std::uint16_t bits) { return float16_to_float(bits); });
+      return read_each<std::uint16_t>(table, arguments, [](std::uint16_t bits) { return float16_to_float(bits); });
     case DType::bfloat16:
-      return gather<std::uint16_t>(table, arguments, [](std::uint16_t bits) { return bfloat16_to_float(bits); });
+      return read_each<std::uint16_t>(table, arguments, [](std::uint16_t bits) { return bfloat16_to_float(bits); });
     case DType::float64:
-      return gather<double>(table, arguments, [](double value) { return static_cast<float>(value); });
+      return read_each<double>(table, arguments, [](double value) { return static_cast<float>(value); });
     case DType::int64:
-      return gather<int64_t>(table, arguments, to_int);
+      return read_each<int64_t>(table, arguments, to_int);
     case DType::int8:
-      return gather<std::int8_t>(table, arguments, to_int);
+      return read_each<std::int8_t>(table, arguments, to_int);
     case DType::boolean:
     case DType::uint8:
-      return gather<std::uint8_t>(table, arguments, to_int);
+      return read_each<std::uint8_t>(table, arguments, to_int);
     default:
-      return gather<int32_t>(table, arguments, to_int);
+      return read_each<int32_t>(table, arguments, to_int);
   }
 }
 
@@ -77,6 +82,7 @@ void Interpreter::run(const TileJob& job) {
   inner_ = rows_inner_ ? std::ssize(tile.heads) : std::ssize(tile.keys);
   width_ = std::max<int64_t>(std::bit_ceil(static_cast<std::uint32_t>(inner_)), code_.operations->lanes);
   outer_stride_ = rows_inner_ ? tile.key_stride : tile.row_stride;
+  gapless_ = inner_ == width_ && outer_stride_ == width_;
   const Range all{0, rows_inner_ ? std::ssize(tile.keys) : std::ssize(tile.heads)};
 
   for (std::size_t n = 0; n < code_.steps.size(); ++n) {
@@ -99,7 +105,8 @@ void Interpreter::run_step(std::size_t number, Range outer) {
   const int64_t count = repeats                  ? width_
                         : step.varies == by_pair ? outer.size() * width_
                                                  : (outer.size() + lanes - 1) & -lanes;
-  float* out = slot(step.slot);
+  const bool in_place = gapless_ && step.varies == by_pair && number + 1 == code_.steps.size();
+  float* out = in_place ? job_->results + outer.begin * width_ : slot(step.slot);
   OperationArguments arguments{
       values_[step.operands[0]], values_[step.operands[1]], values_[step.operands[2]], out, count, step.immediate,
       slot(code_.slots)};
@@ -110,7 +117,9 @@ void Interpreter::run_step(std::size_t number, Range outer) {
       if (step.run(arguments)) raise_if_matters(step, outer, count);
       return;
     case Step::Kind::read:
-      if (read_captured(captured_[step.immediate].values, arguments)) raise_if_matters(step, outer, count);
+      if (read_captured(*code_.operations, captured_[step.immediate].values, arguments)) {
+        raise_if_matters(step, outer, count);
+      }
       return;
     case Step::Kind::constant:
       return load_numbers({&step.immediate, 1}, count, out);
@@ -128,7 +137,8 @@ void Interpreter::run_step(std::size_t number, Range outer) {
       return;
     case Step::Kind::accumulate:
       if (job_->table_gradients.empty()) return;
-      return job_->table_gradients[step.immediate].add(tile.worker, arguments.a, arguments.b, count);
+      return job_->table_gradients[step.immediate].add(code_.operations->scatter, tile.worker, arguments.a, arguments.b,
+                                                       count);
     case Step::Kind::spread:
       if (!is_outer(code_.steps[step.operands[0]].varies)) return void(value = arguments.a);
       arguments.a.data += outer.begin;
@@ -146,7 +156,7 @@ void Interpreter::load_numbers(std::span<const int32_t> numbers, int64_t count, 
 
 /// Returns where they lie, which is in the tile itself if that has no gaps.
 const float* Interpreter::load_pairs(const float* from, Range outer, float* to) const {
-  if (from != nullptr && inner_ == width_ && outer_stride_ == width_) return from + outer.begin * width_;
+  if (from != nullptr && gapless_) return from + outer.begin * width_;
   if (from == nullptr || inner_ < width_) std::fill_n(to, outer.size() * width_, 0.0F);
   for (int64_t n = 0; from != nullptr && n < outer.size(); ++n) {
     std::copy_n(from + (outer.begin + n) * outer_stride_, inner_, to + n * width_);
@@ -156,8 +166,7 @@ const float* Interpreter::load_pairs(const float* from, Range outer, float* to) 
 
 void Interpreter::store_pairs(Words from, Range outer) const {
   float* to = job_->results + outer.begin * outer_stride_;
-  const bool whole = inner_ == width_ && outer_stride_ == width_ && from.wrap == -1;
-  if (whole) return void(std::memmove(to, from.data, outer.size() * width_ * 4));
+  if (from.data == to) return;
   for (int64_t n = 0; n < outer.size(); ++n) std::copy_n(from.at(n * width_), inner_, to + n * outer_stride_);
 }
 

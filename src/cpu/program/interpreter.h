@@ -52,6 +52,7 @@ class alignas(128) Interpreter {
   // The tile at hand.
   const TileJob* job_ = nullptr;
   bool rows_inner_ = false;
+  bool gapless_ = false;  ///< Whether its arrays lie as our values do, so that steps can use them in place.
   int64_t inner_ = 0, width_ = 0, outer_stride_ = 0;
 };
 

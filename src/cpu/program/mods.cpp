@@ -63,8 +63,10 @@ class MaskProgram final : public MaskMod {
     const Range columns{tile.keys.front() / size_.keys, tile.keys.back() / size_.keys + 1};
     if (tile.sequence >= shape_.extents[0] || columns.end > shape_.extents[3]) refuse_shape();
     bool any = false, all = true;
+    const std::byte* before = nullptr;
     for (std::size_t row = 0; row < tile.heads.size(); ++row) {
       const std::byte* blocks = blocks_of(tile, row);
+      if (std::exchange(before, blocks) == blocks) continue;
       for (int64_t column = columns.begin; column < columns.end; ++column) {
         is_partial(blocks, column) ? any = true : all = false;
       }

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <vector>
 
-#include "core/numbers.h"
+#include "core/checks.h"
 #include "cpu/program/operations.h"
 
 namespace fourstroke::cpu {
@@ -20,28 +20,17 @@ class TableGradient {
         shared_(workers > 1 && size * workers > kMostCopiedElements),
         sums_((shared_ ? 1 : workers) * stride()) {}
 
-  /// Neighbouring pairs often have the same element, and are then summed first.
-  void add(int worker, Words offsets, Words values, std::int64_t count) {
-    std::atomic<double>* sums = sums_.data() + (shared_ ? 0 : worker * stride());
-    std::uint32_t current = 0;
-    double run = 0;
-    for (std::int64_t n = 0; n < count; ++n) {
-      const auto offset = read<std::uint32_t>(offsets.at(n));
-      if (offset != current) {
-        add(sums, current, run);
-        current = offset;
-        run = 0;
-      }
-      run += *values.at(n);
-    }
-    add(sums, current, run);
+  void add(Scatter scatter, int worker, Words offsets, Words values, std::int64_t count) {
+    if (shared_) return add_runs<true>(sums_.data(), offsets, values, count);
+    double* own = sums_.data() + worker * stride();
+    const auto size = static_cast<std::int32_t>(std::min(size_, kMaxLength));
+    if (!scatter(offsets, values, count, own, size)) add_runs<false>(own, offsets, values, count);
   }
 
   void write_to(float* gradient) const {
     for (std::int64_t n = 0; n < size_; ++n) {
       double sum = 0;
-      for (std::int64_t at = n; at < std::ssize(sums_); at += stride())
-        sum += sums_[at].load(std::memory_order_relaxed);
+      for (std::int64_t at = n; at < std::ssize(sums_); at += stride()) sum += sums_[at];
       write(gradient + n, static_cast<float>(sum));
     }
   }
@@ -52,17 +41,22 @@ class TableGradient {
   /// Two copies never share a cache line.
   [[nodiscard]] std::int64_t stride() const { return size_ + 16; }
 
-  void add(std::atomic<double>* sums, std::uint32_t offset, double value) const {
-    if (offset >= size_) return;
-    double old = sums[offset].load(std::memory_order_relaxed);
-    if (!shared_) return sums[offset].store(old + value, std::memory_order_relaxed);
-    while (value != 0 && !sums[offset].compare_exchange_weak(old, old + value, std::memory_order_relaxed)) {
+  /// Neighbouring pairs often have the same element, and are then summed first.
+  template <bool Shared>
+  void add_runs(double* sums, Words offsets, Words values, std::int64_t count) const {
+    for (std::int64_t n = 0, size = size_; n < count;) {
+      const auto offset = read<std::uint32_t>(offsets.at(n));
+      double run = *values.at(n);
+      while (++n < count && read<std::uint32_t>(offsets.at(n)) == offset) run += *values.at(n);
+      if (offset >= size) continue;
+      if (!Shared) sums[offset] += run;
+      if (Shared && run != 0) std::atomic_ref(sums[offset]).fetch_add(run, std::memory_order_relaxed);
     }
   }
 
   std::int64_t size_ = 0;
   bool shared_ = false;
-  std::vector<std::atomic<double>> sums_;
+  std::vector<double> sums_;
 };
 
 }  // namespace fourstroke::cpu

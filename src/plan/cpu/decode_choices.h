@@ -35,6 +35,8 @@ inline bool averages_int16_roundings(const Problem& problem, const Sequence& seq
 /// fewer rows use them, and the further apart the tokens of bshd lie. This assumes bshd whatever the layout is.
 inline int64_t decode_tile_keys(const Problem& problem, int64_t rows, bool int16) {
   if (problem.all_in(Format::mxfp8)) return kScaleBlock;
+  // A call of a mod has a fixed cost that outweighs what follows.
+  if (has_mods(problem)) return kMaxBlockKv;
   // 16 rows that lie this many bytes apart fill all ways of the L1 sets that they fall into.
   constexpr int64_t kLongToken = 2048;
   const int64_t token_bytes = problem.kv_heads * problem.k_encoding.bytes(problem.head_dim);

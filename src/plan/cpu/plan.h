@@ -42,6 +42,10 @@ inline constexpr int64_t kFewBundles = 2, kFewPanels = 4;
 /// Rows a multiple of this many bytes apart fall into at most 4 of L1's 64 sets.
 inline constexpr int64_t kAliasingStride = 1024;
 
+inline bool has_mods(const Problem& problem) {
+  return problem.features.has(Feature::mask_mod) || problem.features.has(Feature::score_mod);
+}
+
 struct PlannedTask {
   int64_t sequence = 0;
   Range kv_heads;

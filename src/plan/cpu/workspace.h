@@ -28,8 +28,7 @@ inline Range room_for_mask_summary(const Problem& problem, int64_t offset) {
 }
 
 inline int64_t tile_bias_floats(const Problem& problem, const Chip& chip) {
-  const bool mods = problem.features.has(Feature::mask_mod) || problem.features.has(Feature::score_mod);
-  return mods ? chip.panel_rows() * kMaxBlockKv : 0;
+  return has_mods(problem) ? chip.panel_rows() * kMaxBlockKv : 0;
 }
 
 inline void lay_out_workspace(const Problem& problem, Plan& plan) {

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from fourstroke.torch._flex.symbols import FUNCTIONS, Kind, Symbol, convert, kind_of, lift, promote, refuse
+from fourstroke.torch._flex.symbols import BY_PAIR, FUNCTIONS, Kind, Symbol, convert, kind_of, lift, promote, refuse
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -38,15 +38,30 @@ def _of_either(operation: str, a: Any, b: Any, least: Kind = bool, result: Kind 
 # Arithmetic
 
 
+def _sum(operation: str, a: Any, b: Any) -> Any:
+    """Regroups integers, so that (q_idx - kv_idx) + n becomes (q_idx + n) - kv_idx: one operation for each pair."""
+    a, b = promote(a, b, least=int)
+    if operation == "add" and b.varies == BY_PAIR:
+        a, b = b, a
+    if a.varies == BY_PAIR and a.operation in ("int_add", "int_subtract"):
+        first, second = a.operands
+        if first.varies | b.varies != BY_PAIR:
+            return Symbol(a.operation, int, _of_either(operation, first, b), second)
+        if second.varies | b.varies != BY_PAIR:
+            inner = "add" if a.operation == f"int_{operation}" else "subtract"
+            return Symbol(a.operation, int, first, _of_either(inner, second, b))
+    return _of_either(operation, a, b)
+
+
 @named("add")
 def add(a: Any, other: Any, *, alpha: float = 1) -> Any:
     a, b = promote(a, other if alpha == 1 else multiply(other, alpha))
-    return _bitwise("or", a, b) if a.kind is bool else _of_either("add", a, b)
+    return _bitwise("or", a, b) if a.kind is bool else _sum("add", a, b)
 
 
 @named("sub subtract")
 def subtract(a: Any, other: Any, *, alpha: float = 1) -> Any:
-    return _of_either("subtract", a, other if alpha == 1 else multiply(other, alpha), int)
+    return _sum("subtract", a, other if alpha == 1 else multiply(other, alpha))
 
 
 @named("mul multiply")

@@ -15,6 +15,10 @@ Kind: TypeAlias = type
 _KINDS = (bool, int, float)
 _NUMBERS: dict[Kind, Any] = {bool: bool | np.bool_, int: numbers.Integral, float: numbers.Real}
 
+#: What a value depends on, as bits. A program computes for each pair only what depends on both a row and a key.
+BY_PAIR = 3
+_VARIES = {"head": 1, "query": 1, "key": 2, "score": BY_PAIR}
+
 #: What each of PyTorch's functions and methods does to symbols, by its name. functions.py and tables.py fill it in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -78,12 +82,15 @@ class Symbol(Traced):
     """An instruction, with the symbols that it takes. The immediate of a read is its tensor, and that of a constant is
     its number."""
 
-    __slots__ = ("immediate", "kind", "operands", "operation")
+    __slots__ = ("immediate", "kind", "operands", "operation", "varies")
     shape = torch.Size()
     ndim = 0
 
     def __init__(self, operation: str, kind: Kind, *operands: "Symbol", immediate: Any = 0) -> None:
         self.operation, self.kind, self.operands, self.immediate = operation, kind, operands, immediate
+        self.varies = _VARIES.get(operation, 0)
+        for operand in operands:
+            self.varies |= operand.varies
 
     @property
     def dtype(self) -> torch.dtype:

@@ -8,6 +8,8 @@
 FOURSTROKE_ISA_BEGIN
 namespace program {
 
+FOURSTROKE_INLINE bool any_lane(Ints lanes) { return periodic_max<1>(lanes != 0 ? splat(1) : Vec{})[0] != 0; }
+
 FOURSTROKE_INLINE Vec same(Vec a) { return a; }
 
 // ---- Floats ----
@@ -126,11 +128,16 @@ FOURSTROKE_INLINE Checked int_multiply(Ints a, Ints b) {
 
 /// Rounds down. A double's quotient of two such integers never rounds across a whole number.
 FOURSTROKE_INLINE Checked int_divide(Ints a, Ints b) {
-  using Doubles = double __attribute__((vector_size(2 * sizeof(Vec))));
   const Ints fault = (b == 0) | ((a == std::numeric_limits<int32_t>::min()) & (b == -1));
   const Ints divisor = fault != 0 ? Ints{} + 1 : b;
-  const Ints truncated =
-      __builtin_convertvector(__builtin_convertvector(a, Doubles) / __builtin_convertvector(divisor, Doubles), Ints);
+  int32_t dividends[kLanes], divisors[kLanes], quotients[kLanes];
+  std::memcpy(dividends, &a, sizeof a);
+  std::memcpy(divisors, &divisor, sizeof divisor);
+  FOURSTROKE_PRAGMA(GCC unroll 1)  // GCC would unroll the loop completely, and then fail to vectorize it.
+  for (int lane = 0; lane < kLanes; ++lane) {
+    quotients[lane] = static_cast<int32_t>(static_cast<double>(dividends[lane]) / divisors[lane]);
+  }
+  const auto truncated = load<Ints>(quotients);
   return {truncated + ((truncated * divisor != a) & ((a ^ divisor) < 0)), fault};
 }
 

@@ -2,6 +2,7 @@
 #include "cpu/program/operations.h"
 
 #include "cpu/kernels/program/functions.h"
+#include "cpu/kernels/program/tables.h"
 
 FOURSTROKE_ISA_BEGIN
 namespace program {
@@ -32,7 +33,7 @@ bool checked(const OperationArguments& arguments) {
     store(out + n, Vec(result.value));
     any |= result.fault;
   }
-  if (periodic_max<1>(any < 0 ? splat(1) : Vec{})[0] == 0) return false;
+  if (!any_lane(any < 0)) return false;
   for (int64_t n = 0; n < count; n += kLanes) {
     store(faults + n,
           Vec(Function(load<Ints>(a.at(n)), Operands == 2 ? load<Ints>(b.at(n)) : Ints{} + immediate).fault));
@@ -125,6 +126,8 @@ constexpr NamedOperation kNamed[] = {
 }  // namespace program
 
 extern const Operations kOperations;
-const Operations kOperations{kLanes, program::kNamed, program::spread};
+const Operations kOperations{
+    kLanes,          program::kNamed, program::spread, program::gather<std::uint32_t>, program::gather<std::uint16_t>,
+    program::scatter};
 
 }  // namespace fourstroke::cpu::FOURSTROKE_ISA
