@@ -58,6 +58,7 @@ list(REVERSE isas)
 fourstroke_add_kernels(kernels.cpp ${isas})
 fourstroke_add_kernels(dot_kernel.cpp ${dot_isas})
 fourstroke_add_kernels(bfloat16_kernel.cpp ${bfloat16_isas})
+# The operations of programs are targets of their own, which a change to a kernel leaves alone.
 foreach(isa IN LISTS isas)
   add_library(fourstroke_${isa}_program OBJECT kernels/program/operations.cpp)
   fourstroke_use_isa(fourstroke_${isa}_program ${isa})
