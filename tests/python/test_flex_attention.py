@@ -163,6 +163,13 @@ def test_a_table_alone_may_learn_and_may_not_change_between_the_passes():
         out.sum().backward()
 
 
+def test_a_second_derivative_is_an_error():
+    q, k, v = qkv(kv_heads=4)
+    (dq,) = torch.autograd.grad(flex_attention(q.requires_grad_(), k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        (dq + q).sum().backward()
+
+
 def test_any_number_of_threads_gives_the_same():
     inputs, before = [x.requires_grad_() for x in (*qkv(1, 2, 1, 600, 600), torch.randn(2, 41))], fs.get_num_threads()
     mask, results = block_mask(causal, 600, 600), []
@@ -201,6 +208,7 @@ def test_bad_input_is_named():
         "broadcast": lambda: flex_attention(q, k, v, block_mask=block_mask(causal, heads=3)),
         "key block 5": lambda: flex_attention(q, k, v, block_mask=beyond),
         "returns int": lambda: flex_attention(q, k, v, block_mask=integral),
+        "expected a BlockMask": lambda: flex_attention(q, k, v, block_mask=torch.ones(70, 150)),
         "max_scores": lambda: flex_attention(q, k, v, return_aux=AuxRequest(max_scores=True)),
         "both given": lambda: flex_attention(q, k, v, return_lse=True, return_aux=AuxRequest()),
         "torch.func": lambda: torch.vmap(flex_attention)(q[None], k[None], v[None]),

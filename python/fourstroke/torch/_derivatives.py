@@ -43,7 +43,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     return tuple(gradients[index] if want else None for index, want in enumerate(wanted))
 
 
-def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
+def refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise NotImplementedError("Fourstroke's attention has no second derivative (double backward)")
 
 
@@ -59,7 +59,7 @@ class _Forward(torch.autograd.Function):
 
 class _Backward(torch.autograd.Function):
     generate_vmap_rule = True
-    backward = staticmethod(_refuse_second_derivative)
+    backward = staticmethod(refuse_second_derivative)
 
     @staticmethod
     def forward(*arguments: Any) -> Any:
@@ -71,7 +71,7 @@ class _Backward(torch.autograd.Function):
 
 
 _operators.forward.register_autograd(_differentiate, setup_context=_save)
-_operators.backward.register_autograd(_refuse_second_derivative)
+_operators.backward.register_autograd(refuse_second_derivative)
 for _operator in (_operators.forward, _operators.backward):
     if hasattr(_operator, "register_vmap"):  # Before 2.5, PyTorch loops by itself.
         _operator.register_vmap(functools.partial(_vmap.run, _operator))

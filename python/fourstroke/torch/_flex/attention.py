@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fourstroke import _calls, _core
 from fourstroke._arrays.torch_internals import is_transforming, may_autocast
 from fourstroke.torch._autograd import autocast
+from fourstroke.torch._derivatives import refuse_second_derivative
 from fourstroke.torch._flex import programs
 from fourstroke.torch._flex.blocks import read_blocks
 
@@ -121,15 +121,26 @@ class FourstrokeFlexAttention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        out, lse, q, k, v, *captured = ctx.saved_tensors
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+        out, *saved = ctx.saved_tensors
         if d_out is None:
             d_out = out.new_zeros(()).expand_as(out)
+        return None, *_Gradients.apply(ctx.call, ctx.needs_input_grad[4:], d_out, d_lse, out, *saved)
+
+
+class _Gradients(torch.autograd.Function):
+    """A function of its own, so that a second derivative is an error and not silently zero."""
+
+    backward = staticmethod(refuse_second_derivative)
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, wanted: tuple[bool, ...], *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        d_out, d_lse, out, lse, q, k, v = tensors[:7]
+        captured = tensors[7:]
         gradients = [
-            x.new_empty(x.shape, dtype=torch.float32) if wanted else None
-            for x, wanted in zip(captured, ctx.needs_input_grad[4:], strict=True)
+            x.new_empty(x.shape, dtype=torch.float32) if want else None
+            for x, want in zip(captured, wanted, strict=True)
         ]
-        mods = ctx.call.mods(captured, gradients)
-        dq, dk, dv, _, _ = _core.flex_attention_backward(q, k, v, out, lse, d_out, d_lse, ctx.call.options, *mods)
-        return None, dq, dk, dv, *gradients
+        mods = call.mods(captured, gradients)
+        dq, dk, dv, _, _ = _core.flex_attention_backward(q, k, v, out, lse, d_out, d_lse, call.options, *mods)
+        return dq, dk, dv, *gradients

@@ -19,6 +19,8 @@ class Blocks(NamedTuple):
 
 
 def read_blocks(block_mask: Any, batch: int, heads: int, queries: int, keys: int) -> Blocks:
+    if not hasattr(block_mask, "kv_indices"):
+        raise TypeError(f"block_mask is a {type(block_mask).__name__}; expected a BlockMask, as from create_block_mask")
     size = tuple(block_mask.BLOCK_SIZE)
     lengths = getattr(block_mask, "seq_lengths", None)
     if lengths is not None and size != (_ONE_BLOCK, _ONE_BLOCK) and tuple(lengths) != (queries, keys):
