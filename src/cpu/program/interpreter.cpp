@@ -1,6 +1,7 @@
 #include "cpu/program/interpreter.h"
 
 #include <bit>
+#include <utility>
 
 #include "core/error.h"
 #include "core/memory.h"

@@ -1,4 +1,6 @@
 // Programs as a MaskMod and a ScoreMod.
+#include <utility>
+
 #include "core/checks.h"
 #include "cpu/program/interpreter.h"
 
