@@ -42,6 +42,10 @@ inline constexpr int64_t kFewBundles = 2, kFewPanels = 4;
 /// Rows a multiple of this many bytes apart fall into at most 4 of L1's 64 sets.
 inline constexpr int64_t kAliasingStride = 1024;
 
+inline bool has_mods(const Problem& problem) {
+  return problem.features.has(Feature::mask_mod) || problem.features.has(Feature::score_mod);
+}
+
 struct PlannedTask {
   int64_t sequence = 0;
   Range kv_heads;
@@ -88,6 +92,7 @@ struct ScratchLayout {
   int64_t scores = 0, weights = 0;  ///< S and P of one tile.
   int64_t packed_weights = 0;       ///< One panel of P as bfloat16 or as integer codes.
   int64_t bias = 0;                 ///< What masks and ALiBi add to S, for one panel or bundle.
+  int64_t tile_bias = 0;            ///< With mods, all that is added to one panel's S, in the shape of S.
   int64_t staged_rows = 0;          ///< Rows in plain order, on their way in or out.
   int64_t chosen_keys = 0;          ///< One query's indices, and as much room again to sort them.
   int64_t last_chosen = 0;          ///< A ChosenKeys, which says whose indices those are.
