@@ -32,6 +32,22 @@ class BackendBackwardPlan {
                    Executor& executor) const = 0;
 };
 
+/// The validated tensors of merge().
+struct Parts {
+  std::span<const Heads> outs;
+  std::span<const Table> lses;
+  MutableHeads out;
+  MutableTable lse;
+};
+
+/// Those of write_kv(), for K or for V.
+struct PoolWrite {
+  const char* name;
+  Heads tokens;
+  Output pool;
+  bool fits_scales;
+};
+
 struct Backend {
   BackendInfo info;
   std::string target;  ///< The chip's name for plan().
@@ -47,6 +63,10 @@ struct Backend {
   /// Empty if it offers no gradients. `d_mask` is absent unless that gradient may be asked for.
   std::function<std::unique_ptr<BackendBackwardPlan>(const Problem&, const TableForm& d_mask, int workers)>
       plan_backward{};
+
+  /// Only for a backend on a device. They queue their work on the stream.
+  std::function<void(const Parts&, int device, void* stream)> merge{};
+  std::function<void(std::span<const PoolWrite>, const Table& slots, int device, void* stream)> write_kv{};
 };
 
 }  // namespace fourstroke
