@@ -43,9 +43,11 @@ struct {
 }
 
 /// A DLPack capsule or a NumPy array.
-nb::object exported(const char* name, nb::handle array) try {
+nb::object exported(const char* name, nb::handle array, nb::handle first_on_cuda) try {
   const DLPackExchangeAPI* api = dlpack::exchange_api(array.type());
-  return api != nullptr ? dlpack::exchange(*api, array) : ask_framework(array, "export", array);
+  if (api != nullptr) return dlpack::exchange(*api, array);
+  if (!first_on_cuda.is_valid()) return ask_framework(array, "export", array);
+  return ask_framework(array, "export_beside", array, framework(first_on_cuda), first_on_cuda);
 } catch (const nb::python_error& error) {
   if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
   refuse_array(name, array, error.value());
@@ -129,7 +131,7 @@ std::pair<nb::object, MutableTensor> Arrays::create(nb::handle like, const Tenso
 
 MutableTensor Arrays::view_admitted(const char* name, nb::handle array, bool writable) {
   if (is_numpy(array)) return view_numpy(name, array, writable);
-  const nb::object& owner = owners_.emplace_front(exported(name, array));
+  const nb::object& owner = owners_.emplace_front(exported(name, array, first_on_cuda_));
   if (is_numpy(owner)) return view_numpy(name, owner, writable);
   const dlpack::Contents contents = dlpack::contents(owner);
   if (contents.tensor == nullptr) refuse_array(name, array, nb::str("its DLPack capsule is not of version 0 or 1"));
@@ -153,6 +155,7 @@ MutableTensor Arrays::view_admitted(const char* name, nb::handle array, bool wri
   } else {
     std::copy_n(source.strides, tensor.rank, tensor.strides.begin());
   }
+  if (on_cuda && !first_on_cuda_.is_valid()) first_on_cuda_ = nb::borrow(array);
   return on_cuda ? tensor.on({DeviceKind::cuda, source.device.device_id}) : tensor;
 }
 

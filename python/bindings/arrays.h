@@ -42,6 +42,7 @@ class Arrays {
   MutableTensor view_numpy(const char* name, nb::handle array, bool writable);
 
   bool with_cuda_;
+  nb::object first_on_cuda_;  ///< The call will run on the stream of this array.
   std::forward_list<Py_buffer> buffers_;
   std::forward_list<nb::object> owners_;
 };

@@ -79,6 +79,11 @@ nb::dict with_lists_uploaded(nb::handle q, const nb::dict& keywords) {
   return nb::cast<nb::dict>(ask_framework(like, "upload_lists", like, keywords));
 }
 
+void* stream_of(nb::handle array, const Tensor& view) {
+  return view.device == kHost ? nullptr
+                              : std::bit_cast<void*>(nb::cast<std::uintptr_t>(ask_framework(array, "stream", array)));
+}
+
 void run_plan(const Plan& plan, Arrays& arrays, nb::handle q, const std::array<Operand, 3>& inputs,
               const Outputs& outputs, Arguments& arguments) {
   if (inputs[0].device == kHost) {
@@ -86,7 +91,7 @@ void run_plan(const Plan& plan, Arrays& arrays, nb::handle q, const std::array<O
   }
   const nb::object like = framework_of(q);
   Outputs queued = outputs;
-  queued.stream = std::bit_cast<void*>(nb::cast<std::uintptr_t>(ask_framework(like, "stream", like)));
+  queued.stream = stream_of(like, inputs[0]);
   // This is freed before the kernels run. The framework's allocator gives it only to later work on the same stream.
   const std::size_t bytes = plan.workspace_bytes();
   const Tensor form(nullptr, DType::uint8, {static_cast<int64_t>(bytes)});

@@ -52,6 +52,10 @@ class Framework:
         except TypeError:  # from a producer older than DLPack 1.0
             return array.__dlpack__()
 
+    def export_beside(self, array: Any, framework: "Framework", first: Any) -> object:
+        """export() for a call that will run on the stream of `first`, a CUDA array of that framework."""
+        return self.export(array)
+
     def refusal(self, name: str, array: Any, reason: object) -> Exception:
         """The error for an array that could not be exported, or is on a device that is not served."""
         device = getattr(array, "device", "cpu")
@@ -77,7 +81,7 @@ class Framework:
     def stream(self, like: Any) -> int:
         """The cudaStream_t on which the framework now queues work for the device of `like`."""
         raise TypeError(
-            f"q is a CUDA array of type {type(like).__name__}, which does not say what stream it works on; "
+            f"the call has a CUDA array of type {type(like).__name__}, which does not say what stream it works on; "
             "expected a PyTorch tensor, or a stream in __cuda_array_interface__"
         )
 
