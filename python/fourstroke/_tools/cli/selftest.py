@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", type=str.lower, default="cpu", metavar="D", help="a backend or a family of them; default: cpu"
     )
+    parser.add_argument("--alone", action="store_true", help="only the backend of that very name, not its family")
 
 
 def _problems() -> Iterator[tuple[str, Shape, dict[str, Any]]]:
@@ -128,9 +129,11 @@ def _checks() -> Iterator[tuple[str, Check]]:
                     yield f"{name}, {dtype}, all {format}", _forward(tensors, options)
 
 
-def _backends(device: str) -> list[str]:
+def _backends(device: str, alone: bool) -> list[str]:
     known = fs.info()["backends"]
     named = [entry for entry in known if device in (entry["name"], entry["name"].partition(":")[0])]
+    if alone and any(entry["name"] == device for entry in named):
+        named = [entry for entry in named if entry["name"] == device]
     if not named:
         families = dict.fromkeys(name for entry in known for name in (entry["name"].partition(":")[0], entry["name"]))
         raise ValueError(f"--device is {device!r}; expected one of: {', '.join(families)}")
@@ -140,7 +143,7 @@ def _backends(device: str) -> list[str]:
 
 
 def execute(args: argparse.Namespace) -> int:
-    backends = _backends(args.device)
+    backends = _backends(args.device, args.alone)
     if backends[0].startswith("cuda"):
         on_cuda.need_torch()
     # For each backend and problem, the error over its tolerance; None if the backend refused.
