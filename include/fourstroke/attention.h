@@ -84,7 +84,7 @@ Outputs describe_outputs(const Operand& q, std::int64_t v_head_dim, const Option
 void attention(const Operand& q, const Operand& k, const Operand& v, const Outputs& outputs,
                const Options& options = {});
 
-/// Joins results for the same queries over disjoint sets of keys.
+/// Joins results for the same queries over disjoint sets of keys. On a CUDA device, there may be up to 32.
 void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Outputs& outputs,
            Layout layout = Layout::bshd, Executor* executor = nullptr);
 

@@ -246,7 +246,7 @@ typedef struct fourstroke_gradients {
 FOURSTROKE_API fourstroke_status fourstroke_backward(const fourstroke_plan* plan, const fourstroke_arguments* arguments,
                                                      const fourstroke_gradients* gradients);
 
-/* Results for the same queries over disjoint sets of keys, on the CPU. */
+/* Results for the same queries over disjoint sets of keys, on the CPU or on a CUDA device. */
 typedef struct fourstroke_merge_arguments {
   size_t size;
   const fourstroke_tensor *outs, *lses; /* `count` of each. */
@@ -254,12 +254,13 @@ typedef struct fourstroke_merge_arguments {
   const fourstroke_executor* executor;
   int32_t count;
   int32_t layout;
+  void* stream; /* On a CUDA device, a cudaStream_t. */
 } fourstroke_merge_arguments;
 
 FOURSTROKE_API fourstroke_status fourstroke_merge(const fourstroke_merge_arguments* arguments);
 
-/* New tokens, converted or quantized into the caller's pages, on the CPU. A scale that belongs to one row, and an MX
- * scale, is fitted to the new values. One that several rows share is used as it is. */
+/* New tokens, converted or quantized into the caller's pages, on the CPU or on a CUDA device. A scale that belongs to
+ * one row, and an MX scale, is fitted to the new values. One that several rows share is used as it is. */
 typedef struct fourstroke_write_kv_arguments {
   size_t size;
   const fourstroke_tensor *k, *v;           /* [T, Hkv, head_dim]. A latent cache has neither v nor v_pool. */
@@ -271,6 +272,7 @@ typedef struct fourstroke_write_kv_arguments {
   const fourstroke_executor* executor;
   int32_t layout;   /* Of the pools. */
   int32_t reserved; /* 0. */
+  void* stream;     /* On a CUDA device, a cudaStream_t. */
 } fourstroke_write_kv_arguments;
 
 FOURSTROKE_API fourstroke_status fourstroke_write_kv(const fourstroke_write_kv_arguments* arguments);

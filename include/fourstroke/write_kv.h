@@ -18,7 +18,9 @@ bool fits_scales(const Quantized& pool);
 /// Converts or quantizes k and v, both [T, Hkv, D], into the pools. Token t goes to slots[t], which is page * page_size
 /// + offset. A negative slot skips its token, and of several tokens for one slot the last stays. A latent cache has
 /// neither v nor v_pool.
+///
+/// On a CUDA device, the work is queued on `stream`, a cudaStream_t, and a slot beyond the pool is skipped too.
 void write_kv(const Tensor& k, const std::optional<Tensor>& v, const Pool& k_pool, const std::optional<Pool>& v_pool,
-              const Tensor& slots, Layout layout = Layout::bshd, Executor* executor = nullptr);
+              const Tensor& slots, Layout layout = Layout::bshd, Executor* executor = nullptr, void* stream = nullptr);
 
 }  // namespace fourstroke

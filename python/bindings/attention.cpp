@@ -39,7 +39,7 @@ nb::tuple differentiate(nb::handle q, nb::handle k, nb::handle v, nb::handle out
 }
 
 nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle layout_name) {
-  Arrays arrays;
+  Arrays arrays(/*with_cuda=*/true);
   std::vector<Tensor> out_tensors;
   std::vector<Tensor> lse_tensors;
   for (const nb::handle out : outs) out_tensors.push_back(arrays.read("one of outs", out));
@@ -47,9 +47,12 @@ nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle 
   const Layout layout = read_layout(layout_name);
   if (out_tensors.empty() || lse_tensors.empty())
     merge(out_tensors, lse_tensors, {}, layout);  // It says what is wrong.
+  void* stream = stream_of(outs[0], out_tensors[0]);
   const Outputs described{std::bit_cast<MutableTensor>(out_tensors[0]), std::bit_cast<MutableTensor>(lse_tensors[0])};
   const Results results(arrays, outs[0], nb::none(), described, std::nullopt, true);
-  run_interruptibly([&] { merge(out_tensors, lse_tensors, results.outputs(), layout); });
+  Outputs outputs = results.outputs();
+  outputs.stream = stream;
+  run_interruptibly([&] { merge(out_tensors, lse_tensors, outputs, layout); });
   return results.to_python();
 }
 

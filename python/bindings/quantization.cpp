@@ -36,7 +36,7 @@ nb::object dequantize_array(nb::handle x) {
 
 void write_arrays(nb::handle k, nb::handle v, nb::handle k_pool, nb::handle v_pool, nb::handle slots,
                   nb::handle layout_name) {
-  Arrays arrays;
+  Arrays arrays(/*with_cuda=*/true);
   const auto pool = [&](const char* name, nb::handle array) {
     const std::optional<Quantized> codes = arrays.operand(name, array).quantized;
     if (!codes) return Pool(arrays.write(name, array));
@@ -48,10 +48,13 @@ void write_arrays(nb::handle k, nb::handle v, nb::handle k_pool, nb::handle v_po
   const std::optional<Tensor> values = arrays.read_optional("v", v);
   const Pool key_pages = pool("k_pool", k_pool);
   const std::optional<Pool> value_pages = v_pool.is_none() ? std::nullopt : std::optional(pool("v_pool", v_pool));
-  const Tensor places = arrays.read("slots", slots);
+  void* stream = stream_of(k, keys);
+  const bool listed = PyList_Check(slots.ptr()) || PyTuple_Check(slots.ptr()) || PyRange_Check(slots.ptr());
+  const Tensor places =
+      arrays.read("slots", listed && keys.device != kHost ? ask_framework(k, "upload", k, slots) : nb::borrow(slots));
   const Layout layout = read_layout(layout_name);
   const Unlocked unlocked;  // Never interrupted: the pools would be left half written.
-  write_kv(keys, values, key_pages, value_pages, places, layout);
+  write_kv(keys, values, key_pages, value_pages, places, layout, nullptr, stream);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "api/merge.h"
 
+#include "api/backends.h"
 #include "api/call.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
@@ -15,21 +16,23 @@ void check_same_or_apart(const char* name, const Tensor& written, const char* pa
 
 struct MergeShapes {
   Shape out, lse;
+  Device device;
 };
 
 MergeShapes check_merge(std::span<const Tensor> outs, std::span<const Tensor> lses, Layout layout) {
   if (outs.empty() || outs.size() != lses.size()) {
     fail("merge has ", outs.size(), " outs and ", lses.size(), " lses; expected as many of each, and at least one");
   }
-  const Heads first = heads_view("outs[0]", outs[0], layout);
+  const Device device = host_or_cuda(outs[0]);
+  const Heads first = heads_view("outs[0]", outs[0], layout, device);
   check_kernel_float("outs[0]", outs[0]);
   check_between("the head width of outs[0]", first.width, 1, kMaxWidth);
-  const MergeShapes shapes{Shape(outs[0]), lse_shape(layout, first.batches, first.tokens, first.heads)};
+  const MergeShapes shapes{Shape(outs[0]), lse_shape(layout, first.batches, first.tokens, first.heads), device};
   for (std::size_t part = 0; part < outs.size(); ++part) {
     const std::string name = "outs[" + std::to_string(part) + "]";
     check_dtype(name.c_str(), outs[part], first.dtype);
-    exact_view(name.c_str(), outs[part], shapes.out);
-    lse_view(("lses[" + std::to_string(part) + "]").c_str(), lses[part], layout, shapes.lse);
+    exact_view(name.c_str(), outs[part], shapes.out, device);
+    lse_view(("lses[" + std::to_string(part) + "]").c_str(), lses[part], layout, shapes.lse, device);
   }
   return shapes;
 }
@@ -52,25 +55,27 @@ void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Out
   const MergeShapes shapes = check_merge(outs, lses, layout);
   if (outputs.scales) fail("scales is given; expected none, as merge quantizes nothing");
   check_kernel_float("out", outputs.out);
-  const MutableHeads out = output_view("out", outputs.out, layout, shapes.out);
+  const MutableHeads out = output_view("out", outputs.out, layout, shapes.out, shapes.device);
   MutableTable lse;
   if (outputs.lse) {
-    lse = writable(lse_view("lse", *outputs.lse, layout, shapes.lse));
+    lse = writable(lse_view("lse", *outputs.lse, layout, shapes.lse, shapes.device));
     check_writable("lse", *outputs.lse);
     check_apart("lse", *outputs.lse, "out", outputs.out);
   }
   std::vector<Heads> out_views;
   std::vector<Table> lse_views;
   for (std::size_t part = 0; part < outs.size(); ++part) {
-    out_views.push_back(heads_view("outs", outs[part], layout));
-    lse_views.push_back(lse_view("lses", lses[part], layout, shapes.lse));
+    out_views.push_back(heads_view("outs", outs[part], layout, shapes.device));
+    lse_views.push_back(lse_view("lses", lses[part], layout, shapes.lse, shapes.device));
     check_same_or_apart("out", outputs.out, "one of outs", outs[part]);
     check_apart("out", outputs.out, "one of lses", lses[part]);
     if (!outputs.lse) continue;
     check_same_or_apart("lse", *outputs.lse, "one of lses", lses[part]);
     check_apart("lse", *outputs.lse, "one of outs", outs[part]);
   }
-  run_merge({out_views, lse_views, out, lse}, executor_or_default(executor));
+  if (shapes.device.kind == DeviceKind::cpu)
+    return run_merge({out_views, lse_views, out, lse}, executor_or_default(executor));
+  backend_for({}, shapes.device).merge({out_views, lse_views, out, lse}, shapes.device.index, outputs.stream);
 }
 
 }  // namespace fourstroke

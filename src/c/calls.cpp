@@ -207,14 +207,15 @@ fourstroke_status fourstroke_backward(const fourstroke_plan* plan, const fourstr
 
 fourstroke_status fourstroke_merge(const fourstroke_merge_arguments* arguments) {
   return guarded([&] {
-    const fourstroke_merge_arguments given = read_struct("arguments", arguments);
+    const auto given =
+        read_struct<fourstroke_merge_arguments, offsetof(fourstroke_merge_arguments, stream)>("arguments", arguments);
     execute(given.executor, [&](Executor* executor) {
       std::vector<Tensor> outs, lses;
       for (int32_t n = 0; n < given.count; ++n) {
         outs.emplace_back(read_tensor("one of outs", &required("outs", given.outs) + n));
         lses.emplace_back(read_tensor("one of lses", &required("lses", given.lses) + n));
       }
-      merge(outs, lses, {read_tensor("out", given.out), read_optional_tensor("lse", given.lse)},
+      merge(outs, lses, {read_tensor("out", given.out), read_optional_tensor("lse", given.lse), {}, given.stream},
             read_layout(given.layout), executor);
     });
   });
@@ -222,7 +223,8 @@ fourstroke_status fourstroke_merge(const fourstroke_merge_arguments* arguments) 
 
 fourstroke_status fourstroke_write_kv(const fourstroke_write_kv_arguments* arguments) {
   return guarded([&] {
-    const fourstroke_write_kv_arguments given = read_struct("arguments", arguments);
+    const auto given = read_struct<fourstroke_write_kv_arguments, offsetof(fourstroke_write_kv_arguments, stream)>(
+        "arguments", arguments);
     execute(given.executor, [&](Executor* executor) {
       check_reserved("arguments", given.reserved);
       const Layout layout = read_layout(given.layout);
@@ -230,7 +232,7 @@ fourstroke_status fourstroke_write_kv(const fourstroke_write_kv_arguments* argum
       if (given.v_pool != nullptr) v_pool = read_pool("v_pool", given.v_pool, given.v_quantization, Role::v, layout);
       write_kv(read_tensor("k", given.k), read_optional_tensor("v", given.v),
                read_pool("k_pool", given.k_pool, given.k_quantization, Role::k, layout), v_pool,
-               read_tensor("slots", given.slots), layout, executor);
+               read_tensor("slots", given.slots), layout, executor, given.stream);
     });
   });
 }

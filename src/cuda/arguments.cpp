@@ -24,11 +24,33 @@ Array array_of(const char* name, const Heads& view) {
                   {view.batch_stride, view.token_stride, view.head_stride, view.dim_stride});
 }
 
-Rows rows_of(const char* name, const Input& view) {
+PlainRows plain_rows_of(const char* name, const Heads& view) {
   const int64_t all_offsets =
       reinterpret_cast<std::intptr_t>(view.data) | view.batch_stride | view.token_stride | view.head_stride;
   const bool vectorized = view.rows_are_dense() && view.width % 8 == 0 && all_offsets % (8 * size_of(view.dtype)) == 0;
-  return {array_of(name, view), static_cast<int>(view.width), vectorized, array_of("scales", view.scales)};
+  return {array_of(name, view), static_cast<int>(view.width), vectorized};
+}
+
+Rows rows_of(const char* name, const Input& view) {
+  return {plain_rows_of(name, view), array_of("scales", view.scales)};
+}
+
+/// Kernels count in 32 bits.
+int limited(const char* what, int64_t count, int64_t most = int64_t{1} << 30) {
+  if (count > most) fail("the call has ", count, " ", what, "; on CUDA, the limit is ", most);
+  return static_cast<int>(count);
+}
+
+PoolSide side_of(const PoolWrite& write) {
+  const Encoding& encoding = write.pool.encoding;
+  const Format format = encoding.format.value_or(Format::int8);
+  if (format != Format::int8 && format != Format::fp8_e4m3) {
+    fail(write.name, " is ", name_of(format), "; on CUDA, expected floats, int8 or fp8_e4m3");
+  }
+  if (encoding.asymmetric) fail(write.name, " has zero_points; on CUDA, expected none");
+  if (encoding.column_scales) fail(write.name, " has a scale for each channel; on CUDA, expected one for a whole row");
+  return {plain_rows_of("k or v", write.tokens), rows_of(write.name, readable(write.pool)),
+          limited("heads", write.pool.heads, 1 << 20), write.fits_scales};
 }
 
 void set_lengths(const Problem& problem, const Tables& tables, Params& params) {
@@ -89,6 +111,37 @@ Params make_params(const Problem& problem, const Plan& plan, const Operands& ope
       !problem.block_table && !problem.quantized() && params.kv[0].vectorized && params.kv[1].vectorized;
   set_lengths(problem, operands.tables, params);
   set_score_rules(problem, operands.tables, params);
+  return params;
+}
+
+MergeParams make_merge_params(const Parts& parts) {
+  MergeParams params;
+  params.parts = limited("parts", std::ssize(parts.outs), kMostParts);
+  for (int part = 0; part < params.parts; ++part) {
+    params.outs[part] = plain_rows_of("one of outs", parts.outs[part]);
+    params.lses[part] = array_of("one of lses", parts.lses[part]);
+  }
+  params.out = plain_rows_of("out", std::bit_cast<Heads>(parts.out));
+  params.lse = array_of("lse", parts.lse);
+  params.tokens = static_cast<int>(parts.out.tokens);
+  params.heads = static_cast<int>(parts.out.heads);
+  params.rows = limited("rows", parts.out.batches * parts.out.tokens * parts.out.heads);
+  return params;
+}
+
+WriteParams make_write_params(std::span<const PoolWrite> writes, const Table& slots, const Chip& chip) {
+  WriteParams params;
+  std::transform(writes.begin(), writes.end(), params.sides, side_of);
+  const Output& pool = writes[0].pool;
+  params.slots = array_of("slots", slots);
+  params.tokens = limited("tokens", writes[0].tokens.tokens);
+  params.capacity = limited("slots in a pool", pool.batches * pool.tokens, kMaxLength);
+  params.page_size = divisor_of(std::max<int64_t>(pool.tokens, 1));
+  // As many warps as the chip holds at once. Few tokens get four owners each, so that they seldom share one.
+  constexpr int kWarpsInSm = 64;
+  if (const int heads = params.sides[0].heads + params.sides[1].heads; heads > 0) {
+    params.owners = static_cast<int>(std::min(ceil_div(chip.sms * kWarpsInSm, heads), int64_t{4} * params.tokens));
+  }
   return params;
 }
 

@@ -44,6 +44,13 @@ Backend make_backend(const BackendInfo& info, const Devices& devices, const Chip
     const std::string reason = limits(problem);
     return reason.empty() && kernel != nullptr ? refusal(problem, *kernel, chips().front()) : reason;
   };
+  const auto merge = [&devices](const Parts& parts, int device, void* stream) {
+    if (const MergeParams params = make_merge_params(parts); params.rows > 0) devices.merge(device, params, stream);
+  };
+  const auto write_kv = [&devices](std::span<const PoolWrite> writes, const Table& slots, int device, void* stream) {
+    const WriteParams params = make_write_params(writes, slots, devices.chip(device));
+    if (params.owners > 0) devices.write_kv(device, params, stream);
+  };
   Features features;
   for (const KernelEntry& entry : kernels()) {
     if (kernel != nullptr ? &entry == kernel : !entry.on_request) features = features | entry.features;
@@ -53,7 +60,9 @@ Backend make_backend(const BackendInfo& info, const Devices& devices, const Chip
           .memory = DeviceKind::cuda,
           .features = features,
           .limits = kernel_limits,
-          .plan = plan};
+          .plan = plan,
+          .merge = merge,
+          .write_kv = write_kv};
 }
 
 }  // namespace

@@ -8,8 +8,8 @@ void FOURSTROKE_CUDA_BUILD::launch_latent(const Launch& launch) { launch_shape<K
 
 void FOURSTROKE_CUDA_BUILD::launch_merge(const Launch& launch) {
   const Schedule& schedule = launch.params.schedule;
-  const int blocks = schedule.tasks / schedule.kv_splits * (schedule.block_rows / kMergedRows);
-  ptx::launch(merge_splits, {blocks, kMergedRows * 32, 0}, launch.stream, launch.params);
+  const int blocks = schedule.tasks / schedule.kv_splits * (schedule.block_rows / kRowsInBlock);
+  ptx::launch(merge_splits, {blocks, kRowsInBlock * 32, 0}, launch.stream, launch.params);
 }
 
 }  // namespace fourstroke::cuda

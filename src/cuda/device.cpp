@@ -3,7 +3,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/check.h"
+#include "cuda/driver.h"
 #include "cuda/queue.h"
 
 namespace fourstroke::cuda {
@@ -22,6 +22,11 @@ std::string no_driver_or_device() {
   static_cast<void>(cudaGetLastError());
   if (status != cudaErrorInsufficientDriver) return cudaGetErrorString(status);
   return concat("there is no NVIDIA driver for CUDA ", CUDART_VERSION / 1000);
+}
+
+void check_driver_and_device() {
+  if (const std::string reason = no_driver_or_device(); !reason.empty())
+    fail("backend 'cuda' cannot run here: ", reason);
 }
 
 Chip describe(int device) {
@@ -52,6 +57,32 @@ void undo_after(const Work& work, const Undo& undo) {
   undo();
 }
 
+/// Runs `work` in a context of that device, and leaves the thread in the context that it had, or in none.
+template <class Work>
+void on_device(int device, const Work& work) {
+  CUcontext before = nullptr;
+  check("cuCtxGetCurrent", driver().ctx_get_current(&before));
+  int current = -1;
+  if (before != nullptr) check("cudaGetDevice", cudaGetDevice(&current));
+  // The caller's own context stays, even if it is not the primary one: the stream and the tensors may belong to it.
+  if (current == device) return work();
+  check("cudaSetDevice", cudaSetDevice(device));
+  // To go back with cudaSetDevice would create a context on the thread's default device, which it may never use.
+  undo_after(work, [&] { check("cuCtxSetCurrent", driver().ctx_set_current(before)); });
+}
+
+template <class Function>
+void find_in_driver(const char* name, Function*& function) {
+  void* found = nullptr;
+#if CUDART_VERSION >= 12050
+  check("cudaGetDriverEntryPointByVersion", cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault));
+#else
+  check("cudaGetDriverEntryPoint", cudaGetDriverEntryPoint(name, &found, cudaEnableDefault));
+#endif
+  if (found == nullptr) fail("the CUDA driver has no ", name, "; expected version 12.0 or later");
+  function = reinterpret_cast<Function*>(found);
+}
+
 void run_on_current_device(const Plan& plan, Launch& launch) {
   const auto queue = [&] { compiled::queue_kernels(plan, launch); };
   if (plan.workspace_bytes == 0 || launch.params.workspace != nullptr) return queue();
@@ -78,22 +109,20 @@ class RealDevices final : public Devices {
   [[nodiscard]] Chip chip(int device) const override {
     const std::lock_guard lock(mutex_);
     if (!chips_.contains(device)) {
-      if (const std::string reason = no_driver_or_device(); !reason.empty())
-        fail("backend 'cuda' cannot run here: ", reason);
+      check_driver_and_device();
       chips_.emplace(device, describe(device));
     }
     return chips_.at(device);
   }
 
   void run(int device, const Plan& plan, Launch launch) const override {
-    int before = 0;
-    check("cudaGetDevice", cudaGetDevice(&before));
-    // Also if it is the same: that makes its context current on a new thread, which the driver's own calls need.
-    check("cudaSetDevice", cudaSetDevice(device));
-    undo_after([&] { run_on_current_device(plan, launch); },
-               [&] {
-                 if (before != device) check("cudaSetDevice", cudaSetDevice(before));
-               });
+    on_device(device, [&] { run_on_current_device(plan, launch); });
+  }
+  void merge(int device, const MergeParams& params, void* stream) const override {
+    on_device(device, [&] { compiled::launch_merge_parts(params, stream); });
+  }
+  void write_kv(int device, const WriteParams& params, void* stream) const override {
+    on_device(device, [&] { compiled::launch_write_tokens(params, stream); });
   }
 
  private:
@@ -107,6 +136,23 @@ void check(const char* call, cudaError_t status) {
   if (status == cudaSuccess) return;
   static_cast<void>(cudaGetLastError());  // Or a host that shares this runtime would find the error again.
   fail(call, " failed with ", cudaGetErrorName(status), ": ", cudaGetErrorString(status));
+}
+
+void check(const char* call, CUresult status) {
+  if (status != CUDA_SUCCESS) fail(call, " failed with CUDA driver error ", static_cast<int>(status));
+}
+
+const Driver& driver() {
+  static const Driver found = [] {
+    check_driver_and_device();
+    Driver all{};
+    check("cudaDriverGetVersion", cudaDriverGetVersion(&all.version));
+    find_in_driver("cuCtxGetCurrent", all.ctx_get_current);
+    find_in_driver("cuCtxSetCurrent", all.ctx_set_current);
+    find_in_driver("cuTensorMapEncodeTiled", all.tensor_map_encode_tiled);
+    return all;
+  }();
+  return found;
 }
 
 const Devices& real_devices() {

@@ -14,6 +14,8 @@ class Devices {
   [[nodiscard]] virtual Chip chip(int device) const = 0;
   /// Queues the plan's kernels. If it needs a workspace and has none, that is allocated in the stream's order.
   virtual void run(int device, const Plan& plan, Launch launch) const = 0;
+  virtual void merge(int device, const MergeParams& params, void* stream) const = 0;
+  virtual void write_kv(int device, const WriteParams& params, void* stream) const = 0;
 };
 
 /// Those of this machine: none in a build without nvcc.

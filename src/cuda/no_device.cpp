@@ -11,6 +11,8 @@ class NoDevices final : public Devices {
   }
   [[nodiscard]] Chip chip(int /*device*/) const override { refuse(); }
   void run(int /*device*/, const Plan& /*plan*/, Launch /*launch*/) const override { refuse(); }
+  void merge(int /*device*/, const MergeParams& /*params*/, void* /*stream*/) const override { refuse(); }
+  void write_kv(int /*device*/, const WriteParams& /*params*/, void* /*stream*/) const override { refuse(); }
 
  private:
   [[noreturn]] void refuse() const { fail("backend 'cuda' cannot run here: ", unavailable()); }

@@ -1,5 +1,6 @@
 # Finds nvcc and sets `with_nvcc`. CMake's own CUDA language is not used, as it cannot look at ptxas's log.
 set(FOURSTROKE_CUDA OFF CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc works")
+option(FOURSTROKE_ALLOW_SPILLS "Let a register spill in a CUDA kernel be a warning, even in a build with tests" OFF)
 set(with_nvcc OFF)
 if(NOT FOURSTROKE_CUDA)
   return()
@@ -34,9 +35,13 @@ function(fourstroke_nvcc source)
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   list(TRANSFORM ARGN PREPEND -gencode= OUTPUT_VARIABLE chips)
   set(checker ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/run_nvcc.cmake)
+  set(strict ${FOURSTROKE_TESTS})
+  if(FOURSTROKE_ALLOW_SPILLS)
+    set(strict OFF)
+  endif()
   # A division that rounds exactly calls a subroutine, which costs registers. The other kind is within 2 ulp.
   add_custom_command(OUTPUT ${object} DEPENDS ${source} ${checker} DEPFILE ${object}.d VERBATIM COMMENT "nvcc ${source}"
-    COMMAND ${CMAKE_COMMAND} -DOBJECT=${object} -DSTRICT=${FOURSTROKE_TESTS} -P ${checker} --
+    COMMAND ${CMAKE_COMMAND} -DOBJECT=${object} -DSTRICT=${strict} -P ${checker} --
       ${nvcc} ${chips} -O2 -prec-div=false -Xptxas=-v -Xcompiler=-fPIC,-fvisibility=hidden -Xfatbin=-compress-all
       -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
       -MD -MF ${object}.d -c ${CMAKE_CURRENT_SOURCE_DIR}/${source} -o ${object})

@@ -30,10 +30,13 @@ struct Array {
 };
 
 /// q, k, v or out, indexed [batch or page, token, head, column]. Packed, the batch stride is 0.
-struct Rows : Array {
+struct PlainRows : Array {
   int width = 0;
   /// Rows are dense, and made of aligned vectors of 8 elements. Others are moved an element at a time.
   bool vectorized = false;
+};
+
+struct Rows : PlainRows {
   Array scales;  ///< Of 8-bit codes: [batch or page, token, head].
 };
 
@@ -64,6 +67,36 @@ struct Params {
   Array mask;                ///< [batch, head, query, key]
   Array alibi_slopes;        ///< [batch, head]
   Array sinks;               ///< [head]
+};
+
+/// Of a block, in the kernels where a warp takes a whole row.
+inline constexpr int kRowsInBlock = 4;
+
+/// One for each lane of a warp.
+inline constexpr int kMostParts = 32;
+
+struct MergeParams {
+  PlainRows outs[kMostParts], out;
+  Array lses[kMostParts], lse;  ///< [batch, head, token]
+  int parts = 0, tokens = 0, heads = 0;
+  int rows = 0;  ///< batch * tokens * heads
+};
+static_assert(sizeof(MergeParams) <= 4096, "CUDA 12.0 passes no more to a kernel");
+
+/// K or V in write_kv(). A latent cache has a V without heads.
+struct PoolSide {
+  PlainRows tokens;
+  Rows pool;
+  int heads = 0;
+  bool fits_scales = false;
+};
+
+struct WriteParams {
+  PoolSide sides[2];
+  Array slots;  ///< Nothing has checked these: one that is out of range is skipped.
+  int tokens = 0, capacity = 0;
+  Divisor page_size;
+  int owners = 0;  ///< Groups of warps that share out the slots.
 };
 
 }  // namespace fourstroke::cuda

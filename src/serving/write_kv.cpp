@@ -1,6 +1,8 @@
 #include "fourstroke/write_kv.h"
 
+#include "api/backends.h"
 #include "api/call.h"
+#include "api/merge.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
 #include "serving/pool_writer.h"
@@ -8,58 +10,25 @@
 namespace fourstroke {
 namespace {
 
-serving::PoolWriter writer_for(Role role, const Tensor& tokens, const Pool& pool, Layout layout, const Tensor& slots) {
+PoolWrite check_write(Role role, const Tensor& tokens, const Pool& pool, Layout layout, const Tensor& slots) {
   const char* name = name_of(role);
   const char* pool_name = role == Role::k ? "k_pool" : "v_pool";
   check_kernel_float(name, tokens);
   if (!pool.quantized) check_kernel_float(pool_name, pool);
   check_role(pool_name, pool, role);
-  const Input pages = input_view(pool_name, pool, layout);
+  const Input pages = input_view(pool_name, pool, layout, slots.location());
   check_readable(pool_name, pool);
   check_head_dim(pool_name, pages.width);
   check_shape(name, tokens, {slots.shape[0], pages.heads, pages.width});
   check_has_data(name, tokens);
-  return {pool_name, heads_view(name, tokens, Layout::thd), pool, pages};
+  return {pool_name, heads_view(name, tokens, Layout::thd, slots.location()), writable(pages),
+          pool.quantized && fits_scales(*pool.quantized)};
 }
 
-}  // namespace
-
-bool fits_scales(const Quantized& pool) {
-  if (!pool.scales) return false;
-  Shape rows(pool.data);
-  rows.extents[std::max(rows.rank - 1, 0)] = 1;
-  return pool.format == Format::mxfp8 ||
-         (Shape(*pool.scales) == rows && Shape(pool.zero_points.value_or(*pool.scales)) == rows);
-}
-
-void write_kv(const Tensor& k, const std::optional<Tensor>& v, const Pool& k_pool, const std::optional<Pool>& v_pool,
-              const Tensor& slots, Layout layout, Executor* executor) {
-  if (v.has_value() != v_pool.has_value()) fail("only one of v and v_pool is given; expected both or neither");
-  check_integer("slots", slots);
-  if (slots.rank != 1) fail("slots has shape ", Shape(slots), "; expected [T]");
-  const Table table = exact_view("slots", slots, Shape(slots));
-  const int64_t count = slots.shape[0];
-  if (layout == Layout::thd) layout = Layout::bshd;  // As for attention(), packed tokens go with pages in bshd.
-  const serving::PoolWriter keys = writer_for(Role::k, k, k_pool, layout, slots);
-  std::optional<serving::PoolWriter> values;
-  if (v && v_pool) values.emplace(writer_for(Role::v, *v, *v_pool, layout, slots));
-
+void write_on_host(const serving::PoolWriter& keys, const std::optional<serving::PoolWriter>& values,
+                   const Table& table, int64_t count, Executor* executor) {
   const int64_t page_size = keys.pool().tokens;
   const int64_t capacity = keys.pool().batches * page_size;
-  if (values && (values->pool().batches != keys.pool().batches || values->pool().tokens != page_size)) {
-    fail("v_pool has ", values->pool().batches, " pages of ", values->pool().tokens, "; expected those of k_pool, ",
-         keys.pool().batches, " of ", page_size);
-  }
-  // Pools may be interleaved slices of one array, so only the plainest overlap between them can be told.
-  if (v_pool && v_pool->data == k_pool.data && capacity > 0)
-    fail("v_pool is k_pool; for a latent cache, pass no v and no v_pool");
-  const auto check_inputs_apart = [&](const Tensor& array) {
-    check_apart("a pool", array, "k", k);
-    if (v) check_apart("a pool", array, "v", *v);
-    check_apart("a pool", array, "slots", slots);
-  };
-  for_each_array(k_pool, check_inputs_apart);
-  if (v_pool) for_each_array(*v_pool, check_inputs_apart);
   for (int64_t token = 0; token < count; ++token) {
     const int64_t slot = table.index(token);
     if (slot >= capacity)
@@ -89,6 +58,53 @@ void write_kv(const Tensor& k, const std::optional<Tensor>& v, const Pool& k_poo
       if (values) values->write(tokens, first);
     }
   });
+}
+
+}  // namespace
+
+bool fits_scales(const Quantized& pool) {
+  if (!pool.scales) return false;
+  Shape rows(pool.data);
+  rows.extents[std::max(rows.rank - 1, 0)] = 1;
+  return pool.format == Format::mxfp8 ||
+         (Shape(*pool.scales) == rows && Shape(pool.zero_points.value_or(*pool.scales)) == rows);
+}
+
+void write_kv(const Tensor& k, const std::optional<Tensor>& v, const Pool& k_pool, const std::optional<Pool>& v_pool,
+              const Tensor& slots, Layout layout, Executor* executor, void* stream) {
+  if (v.has_value() != v_pool.has_value()) fail("only one of v and v_pool is given; expected both or neither");
+  check_integer("slots", slots);
+  if (slots.rank != 1) fail("slots has shape ", Shape(slots), "; expected [T]");
+  const Device device = host_or_cuda(k);
+  const Table table = exact_view("slots", slots, Shape(slots), device);
+  const int64_t count = slots.shape[0];
+  if (layout == Layout::thd) layout = Layout::bshd;  // As for attention(), packed tokens go with pages in bshd.
+  PoolWrite writes[2] = {check_write(Role::k, k, k_pool, layout, slots)};
+  const serving::PoolWriter keys(writes[0].name, writes[0].tokens, k_pool, readable(writes[0].pool));
+  std::optional<serving::PoolWriter> values;
+  if (v && v_pool) {
+    writes[1] = check_write(Role::v, *v, *v_pool, layout, slots);
+    values.emplace(writes[1].name, writes[1].tokens, *v_pool, readable(writes[1].pool));
+  }
+
+  const int64_t page_size = keys.pool().tokens;
+  const int64_t capacity = keys.pool().batches * page_size;
+  if (values && (values->pool().batches != keys.pool().batches || values->pool().tokens != page_size)) {
+    fail("v_pool has ", values->pool().batches, " pages of ", values->pool().tokens, "; expected those of k_pool, ",
+         keys.pool().batches, " of ", page_size);
+  }
+  // Pools may be interleaved slices of one array, so only the plainest overlap between them can be told.
+  if (v_pool && v_pool->data == k_pool.data && capacity > 0)
+    fail("v_pool is k_pool; for a latent cache, pass no v and no v_pool");
+  const auto check_inputs_apart = [&](const Tensor& array) {
+    check_apart("a pool", array, "k", k);
+    if (v) check_apart("a pool", array, "v", *v);
+    check_apart("a pool", array, "slots", slots);
+  };
+  for_each_array(k_pool, check_inputs_apart);
+  if (v_pool) for_each_array(*v_pool, check_inputs_apart);
+  if (device.kind == DeviceKind::cpu) return write_on_host(keys, values, table, count, executor);
+  backend_for({}, device).write_kv(std::span(writes, values ? 2 : 1), table, device.index, stream);
 }
 
 }  // namespace fourstroke

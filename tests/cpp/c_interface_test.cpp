@@ -11,11 +11,12 @@ namespace fourstroke::test {
 namespace {
 
 // The sizes of the first version. A struct may grow, but then read_struct() must still take these.
-static_assert(sizeof(void*) != 8 || (sizeof(fourstroke_quantization) == 40 && sizeof(fourstroke_inputs) == 104 &&
-                                     sizeof(fourstroke_lengths) == 48 && sizeof(fourstroke_executor) == 40 &&
-                                     sizeof(fourstroke_description) == 136 && sizeof(fourstroke_arguments) == 88 &&
-                                     sizeof(fourstroke_gradients) == 64 && sizeof(fourstroke_merge_arguments) == 56 &&
-                                     sizeof(fourstroke_write_kv_arguments) == 80));
+static_assert(sizeof(void*) != 8 ||
+              (sizeof(fourstroke_quantization) == 40 && sizeof(fourstroke_inputs) == 104 &&
+               sizeof(fourstroke_lengths) == 48 && sizeof(fourstroke_executor) == 40 &&
+               sizeof(fourstroke_description) == 136 && sizeof(fourstroke_arguments) == 88 &&
+               sizeof(fourstroke_gradients) == 64 && offsetof(fourstroke_merge_arguments, stream) == 56 &&
+               offsetof(fourstroke_write_kv_arguments, stream) == 80));
 
 template <class Struct>
 Struct sized() {
@@ -200,8 +201,16 @@ TEST(CInterface, DifferentiatesAndMerges) {
   const Result merged(inputs);
   const fourstroke_tensor outs[] = {*call.arguments.out, *call.arguments.out};
   const fourstroke_tensor lses[] = {*call.arguments.lse, *call.arguments.lse};
-  fourstroke_merge_arguments parts{sizeof parts,          outs,    lses, call.view(merged.out),
-                                   call.view(merged.lse), nullptr, 2,    FOURSTROKE_BSHD};
+  // It has the size of its first version, which had no stream.
+  fourstroke_merge_arguments parts{offsetof(fourstroke_merge_arguments, stream),
+                                   outs,
+                                   lses,
+                                   call.view(merged.out),
+                                   call.view(merged.lse),
+                                   nullptr,
+                                   2,
+                                   FOURSTROKE_BSHD,
+                                   nullptr};
   ASSERT_EQ(fourstroke_merge(&parts), FOURSTROKE_OK) << fourstroke_last_error();
   EXPECT_TRUE(close_to(merged.out, forward.out));
   EXPECT_NEAR(merged.lse.get({}), forward.lse.get({}) + std::log(2.0), 1e-5);
@@ -215,7 +224,7 @@ TEST(CInterface, QuantizesIntoPages) {
   const Array zeros = Array(DType::float32, {1, 3, 2, 32}).filled(0);
   const Quantized pool = quantize(zeros, {Format::q8_0}, Role::k);
   const Array slots = integers({0, 1, 2});
-  const fourstroke_write_kv_arguments write{sizeof write,
+  const fourstroke_write_kv_arguments write{offsetof(fourstroke_write_kv_arguments, stream),
                                             call.view(Tensor(tokens.data, tokens.dtype, {3, 2, 32})),
                                             nullptr,
                                             call.view(pool.data),
@@ -225,7 +234,8 @@ TEST(CInterface, QuantizesIntoPages) {
                                             call.view(slots),
                                             nullptr,
                                             FOURSTROKE_BSHD,
-                                            0};
+                                            0,
+                                            nullptr};
   ASSERT_EQ(fourstroke_write_kv(&write), FOURSTROKE_OK) << fourstroke_last_error();
   EXPECT_EQ(std::memcmp(pool.data.data, quantize(tokens, {Format::q8_0}, Role::k).data.data, pool.nbytes()), 0);
 }

@@ -20,7 +20,7 @@ if(TARGET fourstroke_cuda_device)
   target_include_directories(cuda_runtime_tests SYSTEM PRIVATE ${FOURSTROKE_CUDART_INCLUDE})
   target_link_libraries(cuda_runtime_tests PRIVATE fourstroke GTest::gtest_main)
   foreach(call GetDeviceCount DeviceGetAttribute GetDevice SetDevice MallocAsync FreeAsync FuncSetAttribute LaunchKernel
-               MemsetAsync GetDriverEntryPoint GetDriverEntryPointByVersion)
+               MemsetAsync DriverGetVersion GetDriverEntryPoint GetDriverEntryPointByVersion)
     target_link_options(cuda_runtime_tests PRIVATE LINKER:--wrap=cuda${call})
   endforeach()
   add_test(NAME cuda_runtime COMMAND cuda_runtime_tests --gtest_brief=1)

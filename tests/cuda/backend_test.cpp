@@ -164,7 +164,12 @@ TEST(CudaBackend, HostCodeNeverReadsADeviceTensor) {
               "kv_lens is on CUDA");
   expect_says(error_of([&] { quantize(layer.k, {}, Role::k); }), "on CUDA device 0");
   const Tensor lse = unreadable(DType::float32, {1, 32, 4});
-  expect_says(error_of([&] { merge({&layer.q, 1}, {&lse, 1}, {layer.out}); }), "on CUDA device 0");
+  expect_says(error_of([&] { merge({&layer.q, 1}, {&lse, 1}, {host}); }), "out is in host memory");
+  const Tensor host_out = host;
+  expect_says(error_of([&] { merge({&host_out, 1}, {&lse, 1}, {host}); }), "lses[0] is on CUDA device 0");
+  const Array tokens(DType::bfloat16, {1, 32, 128});
+  expect_says(error_of([&] { write_kv(tokens, std::nullopt, layer.out, std::nullopt, integers({0})); }),
+              "k_pool is on CUDA device 0");
 }
 
 TEST(CudaBackend, EveryTensorMustBeOnTheDeviceOfQ) {

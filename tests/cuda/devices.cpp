@@ -1,6 +1,5 @@
 #include "devices.h"
 
-#include "api/backends.h"
 #include "api/call.h"
 #include "core/tables.h"
 #include "cuda/backend.h"
@@ -14,10 +13,46 @@
 namespace fourstroke::test {
 namespace {
 
-void wait_for_device() {
+/// Other devices, with at most FOURSTROKE_TEST_SMS SMs.
+class CappedDevices final : public cuda::Devices {
+ public:
+  explicit CappedDevices(const Devices& devices) : devices_(devices) {}
+
+  [[nodiscard]] cuda::Chip chip(int device) const override {
+    cuda::Chip chip = devices_.chip(device);
+    const char* text = std::getenv("FOURSTROKE_TEST_SMS");
+    const int most = text != nullptr ? std::atoi(text) : chip.sms;
+    if (most < 1) fail("FOURSTROKE_TEST_SMS is '", text, "'; expected a number from 1");
+    return most < chip.sms ? with_sms(chip, most) : chip;
+  }
+  [[nodiscard]] std::string unavailable() const override { return devices_.unavailable(); }
+  void run(int device, const cuda::Plan& plan, cuda::Launch launch) const override {
+    devices_.run(device, plan, launch);
+  }
+  void merge(int device, const cuda::MergeParams& params, void* stream) const override {
+    devices_.merge(device, params, stream);
+  }
+  void write_kv(int device, const cuda::WriteParams& params, void* stream) const override {
+    devices_.write_kv(device, params, stream);
+  }
+
+ private:
+  const Devices& devices_;
+};
+
+/// It starts out poisoned. On the emulator too, the host faults if it touches it.
+std::shared_ptr<std::byte> device_memory(std::size_t bytes) {
 #ifdef FOURSTROKE_HAS_CUDA
-  if (on_a_gpu()) cuda::check("cudaDeviceSynchronize", cudaDeviceSynchronize());
+  if (on_a_gpu()) {
+    void* memory = nullptr;
+    cuda::check("cudaMalloc", cudaMalloc(&memory, std::max<std::size_t>(bytes, 1)));
+    cuda::check("cudaMemset",
+                cudaMemset(memory, std::to_integer<int>(kPoison), std::min(bytes, cuda::emulator::kMostPoisonedBytes)));
+    return {static_cast<std::byte*>(memory), [](std::byte* first) { EXPECT_EQ(cudaFree(first), cudaSuccess); }};
+  }
 #endif
+  const std::shared_ptr<std::byte> memory = cuda::emulator::allocate(bytes);
+  return {memory, std::bit_cast<std::byte*>(std::bit_cast<std::uintptr_t>(memory.get()) | cuda::emulator::kDeviceOnly)};
 }
 
 /// In bytes from the first element.
@@ -38,7 +73,7 @@ void copy_like(const Tensor& like, const void* from, void* to, int axis = 0) {
   const auto* source = static_cast<const std::byte*>(from);
   auto* target = static_cast<std::byte*>(to);
   if (const Range reach = reach_of(rest); reach.size() <= int64_t{cuda::emulator::kMostPoisonedBytes}) {
-    std::copy(source + reach.begin, source + reach.end, target + reach.begin);
+    copy_bytes(source + reach.begin, target + reach.begin, reach.size());
     return;
   }
   for (int64_t n = 0; n < like.shape[axis]; ++n) {
@@ -71,9 +106,10 @@ bool on_a_gpu() {
 bool has_hopper() { return !on_a_gpu() || cuda::real_devices().chip(0).architecture == 90; }
 
 const Backend& cuda_backend() {
-  static const EmulatedDevices devices;
-  static const Backend emulated = cuda::backends(devices).front();
-  return on_a_gpu() ? backend_named("cuda") : emulated;
+  static const EmulatedDevices emulated;
+  static const CappedDevices devices(on_a_gpu() ? cuda::real_devices() : emulated);
+  static const Backend backend = cuda::backends(devices).front();
+  return backend;
 }
 
 Subject cuda_subject(const char* kernel) {
@@ -83,21 +119,20 @@ Subject cuda_subject(const char* kernel) {
           .run_on_device = run_in_turn};
 }
 
-std::shared_ptr<std::byte> device_memory(std::size_t bytes) {
+void copy_bytes(const void* from, void* to, std::size_t bytes) {
+  if (bytes == 0) return;
 #ifdef FOURSTROKE_HAS_CUDA
-  if (on_a_gpu()) {
-    void* memory = nullptr;
-    cuda::check("cudaMallocManaged", cudaMallocManaged(&memory, std::max<std::size_t>(bytes, 1)));
-    std::fill_n(static_cast<std::byte*>(memory), std::min(bytes, cuda::emulator::kMostPoisonedBytes), kPoison);
-    return {static_cast<std::byte*>(memory), [](std::byte* first) { EXPECT_EQ(cudaFree(first), cudaSuccess); }};
-  }
+  // Tests queue their kernels on the default stream, so this waits for them and reports their faults.
+  if (on_a_gpu()) return cuda::check("cudaMemcpy", cudaMemcpy(to, from, bytes, cudaMemcpyDefault));
 #endif
-  return cuda::emulator::allocate(bytes);
+  const auto on_host = [](const void* address) {
+    return std::bit_cast<void*>(std::bit_cast<std::uintptr_t>(address) & ~cuda::emulator::kDeviceOnly);
+  };
+  std::memcpy(on_host(to), on_host(from), bytes);
 }
 
-/// V keeps sharing K's memory if it did.
 template <class AnyTensor>
-void DeviceCall::move_to_device(AnyTensor& tensor) {
+void DeviceCopies::move_to_device(AnyTensor& tensor) {
   const Range reach = reach_of(tensor);
   void*& copy = copies_[tensor.data];
   if (copy == nullptr) {
@@ -108,10 +143,14 @@ void DeviceCall::move_to_device(AnyTensor& tensor) {
   tensor.device = 0;
 }
 
-Operand DeviceCall::copy_of(Operand operand) {
+Operand DeviceCopies::copy_of(Operand operand) {
   move_to_device(operand);
   if (operand.quantized) for_each_array(*operand.quantized, [&](Tensor& array) { move_to_device(array); });
   return operand;
+}
+
+void DeviceCopies::copy_back(const MutableTensor& tensor) const {
+  copy_like(tensor, copies_.at(tensor.data), tensor.data);
 }
 
 DeviceCall::DeviceCall(const Inputs& inputs, bool with_lse) : options(inputs.options), inputs_(inputs) {
@@ -130,8 +169,7 @@ DeviceCall::DeviceCall(const Inputs& inputs, bool with_lse) : options(inputs.opt
   move_to_device(outputs.out);
   if (!with_lse) outputs.lse.reset();
   if (outputs.lse) move_to_device(*outputs.lse);
-  // Those addresses may be used again.
-  copies_.clear();
+  forget_originals();
 }
 
 Result DeviceCall::run(const Overrides& overrides) const {
@@ -149,12 +187,17 @@ void DeviceCall::spoil_lengths(std::uint64_t seed) const {
   const auto spoil = [&](const char* /*name*/, const std::optional<Tensor>& given) {
     if (!given) return;
     const Tensor& table = *given;
+    const Range reach = reach_of(table);
+    std::vector<std::byte> bytes(reach.size());
     Array values;
     static_cast<MutableTensor&>(values) = std::bit_cast<MutableTensor>(table);
+    values.data = bytes.data() - reach.begin;
+    copy_like(table, table.data, values.data);
     const double limit = table.dtype == DType::int32 ? 0x1p31 - 1 : 0x1p63 - 1024;
     std::ignore = values.filled([&](const Index& i) {
       return random.pick({values.get(i), values.get(i), -1.0, 0.0, values.get(i) + 9, 1e3, limit, -limit});
     });
+    copy_like(table, values.data, const_cast<void*>(table.data));
   };
   const Arguments arguments = arguments_of(options, q.location());
   for_each_length(spoil, arguments);
@@ -162,7 +205,6 @@ void DeviceCall::spoil_lengths(std::uint64_t seed) const {
 }
 
 Result DeviceCall::result() const {
-  wait_for_device();
   Result result(inputs_);
   copy_like(result.out, outputs.out.data, result.out.data);
   if (outputs.lse) copy_like(result.lse, outputs.lse->data, result.lse.data);

@@ -9,12 +9,33 @@ namespace fourstroke::test {
 bool on_a_gpu();
 bool has_hopper();
 /// The backend "cuda" of that device. The emulator is an H100 with few SMs, so that small calls have several waves.
+/// FOURSTROKE_TEST_SMS caps a GPU's SMs for the same reason: with all of them, no Hopper block would draw a second
+/// task.
 const Backend& cuda_backend();
 /// One entry of the CUDA kernel table. On the emulator, successive runs take the three timings in turn.
 Subject cuda_subject(const char* kernel);
 
-/// Copies of a call's tensors on the device, with the same strides and nothing around them.
-class DeviceCall {
+/// Copies of tensors on the device, with the same strides and nothing around them. The host cannot touch them.
+class DeviceCopies {
+ public:
+  /// Tensors that begin at the same address share one copy.
+  [[nodiscard]] Operand copy_of(Operand operand);
+  /// Brings back a tensor that was copied, once the device is idle.
+  void copy_back(const MutableTensor& tensor) const;
+
+ protected:
+  template <class AnyTensor>
+  void move_to_device(AnyTensor& tensor);
+  /// For when the host's addresses may be used again.
+  void forget_originals() { copies_.clear(); }
+
+ private:
+  std::map<const void*, void*> copies_;
+  std::vector<std::shared_ptr<std::byte>> memory_;
+};
+
+/// All the tensors of one call.
+class DeviceCall : public DeviceCopies {
  public:
   explicit DeviceCall(const Inputs& inputs, bool with_lse = true);
 
@@ -23,7 +44,6 @@ class DeviceCall {
   /// The outputs as they are now, once the device is idle.
   [[nodiscard]] Result result() const;
 
-  [[nodiscard]] Operand copy_of(Operand operand);
   /// Puts numbers out of range among the lengths, offsets and page ids on the device.
   void spoil_lengths(std::uint64_t seed) const;
 
@@ -32,16 +52,11 @@ class DeviceCall {
   Outputs outputs;
 
  private:
-  template <class AnyTensor>
-  void move_to_device(AnyTensor& tensor);
-
   Inputs inputs_;
-  std::map<const void*, void*> copies_;
-  std::vector<std::shared_ptr<std::byte>> memory_;
 };
 
-/// Memory that both the host and the device can use.
-std::shared_ptr<std::byte> device_memory(std::size_t bytes);
+/// From the host to the device or back, once the device is idle.
+void copy_bytes(const void* from, void* to, std::size_t bytes);
 
 /// Sets the emulator's settings for its own lifetime.
 class WithSettings {

@@ -7,15 +7,19 @@
 
 namespace fourstroke::test {
 
+/// With all the bandwidth for so few SMs, no small call would be worth splitting.
+inline cuda::Chip with_sms(cuda::Chip chip, int sms) {
+  chip.bandwidth *= static_cast<double>(sms) / chip.sms;
+  chip.sms = sms;
+  return chip;
+}
+
 class EmulatedDevices : public cuda::Devices {
  public:
   [[nodiscard]] std::string unavailable() const override { return {}; }
 
   [[nodiscard]] cuda::Chip chip(int /*device*/) const override {
-    cuda::Chip chip = cuda::chips().front();
-    // With all the bandwidth for so few SMs, no small call would be worth splitting.
-    chip.bandwidth *= 3.0 / chip.sms;
-    chip.sms = 3;
+    cuda::Chip chip = with_sms(cuda::chips().front(), 3);
     chip.l2_bytes = 256 << 10;
     return chip;
   }
@@ -24,6 +28,14 @@ class EmulatedDevices : public cuda::Devices {
     const auto own = cuda::emulator::allocate(plan.workspace_bytes);
     if (launch.params.workspace == nullptr) launch.params.workspace = reinterpret_cast<float*>(own.get());
     cuda::emulated::queue_kernels(plan, launch);
+  }
+
+  void merge(int /*device*/, const cuda::MergeParams& params, void* stream) const override {
+    cuda::emulated::launch_merge_parts(params, stream);
+  }
+
+  void write_kv(int /*device*/, const cuda::WriteParams& params, void* stream) const override {
+    cuda::emulated::launch_write_tokens(params, stream);
   }
 };
 

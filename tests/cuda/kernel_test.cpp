@@ -2,6 +2,7 @@
 #include "api/call.h"
 #include "cuda/arguments.h"
 #include "cuda/kernels/codes.h"
+#include "cuda/kernels/softcap.h"
 #include "devices.h"
 #include "support/random.h"
 
@@ -212,7 +213,7 @@ TEST(CudaKernel, OnePlanFollowsTheLengthsOnTheDevice) {
                   {{"kv_splits", "3"}});
   for (const int32_t length : {900, 0, 77}) {
     for (const Tensor& lens : {*inputs.options.kv_lens, *device.options.kv_lens})
-      write(const_cast<void*>(lens.data), length);
+      copy_bytes(&length, const_cast<void*>(lens.data), sizeof length);
     call.run(bind(call.problem(), device.q, device.k, device.v, device.outputs,
                   arguments_of(device.options, device.q.location())),
              executor_of({}));
@@ -239,6 +240,16 @@ TEST(CudaKernel, EveryCodeWidensExactly) {
     expect_exact_codes<DType::float16>(format);
     expect_exact_codes<DType::bfloat16>(format);
   }
+}
+
+/// Both branches of cap_scores(), within a few ulp of float32.
+TEST(CudaKernel, TheCapIsATanh) {
+  for (int step = -4000; step <= 4000; ++step) {
+    const float x = std::copysign(std::exp2(static_cast<float>(std::abs(step)) / 200 - 14), static_cast<float>(step));
+    const bool near = std::abs(x) < cuda::kPolynomialReach;
+    ASSERT_NEAR((near ? x * cuda::tanh_over_x(x) : cuda::tanh_far_from_zero(x)) / std::tanh(double{x}), 1, 3e-7) << x;
+  }
+  EXPECT_EQ(cuda::tanh_far_from_zero(-INFINITY), -1);
 }
 
 TEST(CudaKernel, ADivisorDividesEveryLength) {

@@ -6,6 +6,7 @@
 
 #include "cuda/hopper/pipeline.h"
 #include "cuda/kernels/rows.h"
+#include "cuda/kernels/softcap.h"
 #include "cuda/ptx/wgmma.h"
 
 namespace fourstroke::cuda::hopper {
@@ -29,7 +30,10 @@ class Consumer {
   }
 
  private:
-  static constexpr int kWidth = Pipeline::kWidth, kKeys = Pipeline::kKeys, kConsumers = Pipeline::kConsumers;
+  using Q = typename Pipeline::Q;
+  using K = typename Pipeline::K;
+  using V = typename Pipeline::V;
+  static constexpr int kKeys = Pipeline::kKeys, kConsumers = Pipeline::kConsumers;
 
   /// With kNewTask, the tile before was the last of its task, whose rows are finished and written here.
   template <bool kNewTask>
@@ -95,16 +99,17 @@ class Consumer {
   template <bool kNewTask>
   FOURSTROKE_DEVICE void start_c1() {
     key_ -= kKeys;
+    // Q's address never changes. Without the shuffle, the compiler would keep all its descriptors in registers.
+    const uint32_t queries = warp_uniform(Pipeline::queries(index_).buffer(0));
     if constexpr (kNewTask) Pipeline::queries(index_).wait_until_full(task_turn_);
     Pipeline::keys().wait_until_full(tile_turn_);
-    const uint32_t queries = Pipeline::queries(index_).buffer(0);
     const uint32_t keys = Pipeline::keys().buffer(tile_turn_);
     wait_for_tensor_cores();
     ptx::wgmma_fence(s_.blocks);
-    ptx::wgmma_ss<kType, false>(s_.blocks, columns_of<kConsumerRows>(queries, 0), columns_of<kKeys>(keys, 0));
+    ptx::wgmma_ss<kType, false>(s_.blocks, Q::columns_from(queries, 0), K::columns_from(keys, 0));
     FOURSTROKE_UNROLL
-    for (int n = 1; n < kWidth / 16; ++n) {
-      ptx::wgmma_ss<kType, true>(s_.blocks, columns_of<kConsumerRows>(queries, n), columns_of<kKeys>(keys, n));
+    for (int n = 1; n < K::kColumns / 16; ++n) {
+      ptx::wgmma_ss<kType, true>(s_.blocks, Q::columns_from(queries, n), K::columns_from(keys, n));
     }
     ptx::wgmma_commit_group();
   }
@@ -117,7 +122,10 @@ class Consumer {
   }
 
   FOURSTROKE_DEVICE void v1(float (&corrections)[2]) {
-    if (!params_.plain_scores) s_.scale_rows({params_.scale, params_.scale});
+    if (!params_.plain_scores) {
+      s_.scale_rows({params_.scale, params_.scale});
+      if (params_.softcap != 0) cap_scores(s_, params_.softcap);
+    }
     if (key_ < first_unmasked_) hide<false>();
     if (key_ > last_unmasked_) hide<true>();
     softmax_.update(s_, params_.deferred_scale, corrections);
@@ -136,7 +144,7 @@ class Consumer {
     const uint32_t values = Pipeline::values().buffer(tile_turn_ - 1);
     ptx::wgmma_fence(o_.blocks, p_.steps);
     FOURSTROKE_UNROLL
-    for (int n = 0; n < kKeys / 16; ++n) ptx::wgmma_rs<kType>(o_.blocks, p_.steps[n], rows_of<kKeys>(values, n));
+    for (int n = 0; n < kKeys / 16; ++n) ptx::wgmma_rs<kType>(o_.blocks, p_.steps[n], V::rows_from(values, n));
     ptx::wgmma_commit_group();
   }
 
@@ -205,9 +213,9 @@ class Consumer {
     FOURSTROKE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int width = own_row(half) < task.rows ? params_.out.width : 0;
-      std::byte* row = out_row(params_, task, smaller(own_row(half), task.rows - 1));
+      std::byte* row = row_of(params_.out, params_, task, smaller(own_row(half), task.rows - 1));
       FOURSTROKE_UNROLL
-      for (int column = 0; column < kWidth; column += 32) {
+      for (int column = 0; column < V::kColumns; column += 32) {
         Several<uint32_t, 4> vector;
         FOURSTROKE_UNROLL
         for (int n = 0; n < 4; ++n) {
@@ -220,9 +228,7 @@ class Consumer {
         if (own < width) ptx::st_global(row + 2 * own, vector);
       }
     }
-    // One lane releases the task's slot for the whole warp, so the others must have finished reading it.
-    ptx::syncwarp();
-    Pipeline::tasks().release(task_turn_ - 1);
+    Pipeline::release_task(task_turn_ - 1);
   }
 
   const Params& params_;
@@ -234,7 +240,7 @@ class Consumer {
   Softmax softmax_;
   Fragment<kKeys> s_;
   OperandFragment<kType, kKeys> p_;
-  Fragment<kWidth> o_ = {};
+  Fragment<V::kColumns> o_ = {};
 };
 
 }  // namespace fourstroke::cuda::hopper

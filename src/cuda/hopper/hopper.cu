@@ -16,11 +16,14 @@
 //
 // That keeps S, P and O in registers all at once, which bounds the keys in a tile. At head_dim 64 the exponentials take
 // as long as the products, so there are three consumers. plan/cuda/hopper_tiles.h lists the shapes.
+//
+// With pages, the producer copies with cp.async in place of the TMA. The consumers see no difference.
 #include <algorithm>
 
 #include "core/error.h"
 #include "cuda/hopper/consumer.h"
-#include "cuda/hopper/producer.h"
+#include "cuda/hopper/gather_producer.h"
+#include "cuda/hopper/tma_producer.h"
 #include "cuda/launchers.h"
 #include "cuda/ptx/launch.h"
 
@@ -36,37 +39,66 @@ attend(FOURSTROKE_GRID_CONSTANT Arguments arguments) {
   constexpr int kProducerRegisters = Pipeline::kConsumers == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = Pipeline::kConsumers == 2 ? 232 : 160;
   const int warp = warp_uniform(ptx::thread_index() / 32);
-  if (ptx::thread_index() == 0) Pipeline::init();
+  if (ptx::thread_index() == 0) {
+    Pipeline::init(arguments.gathers ? GatherProducer<Pipeline>::kTaskReaders : TmaProducer<Pipeline>::kTaskReaders);
+  }
   ptx::syncthreads();
   if (warp >= 4) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     Consumer<kType, Pipeline>(arguments.params, warp / 4 - 1).run();
   } else {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    if (warp == 0 && ptx::elect_sync()) Producer<Pipeline>::draw_tasks_and_load_keys(arguments);
-    if (warp == 1 && ptx::elect_sync()) Producer<Pipeline>::load_queries_and_values(arguments);
+    if (arguments.gathers) {
+      GatherProducer<Pipeline>::run(arguments.params, warp);
+    } else {
+      TmaProducer<Pipeline>::run(arguments, warp);
+    }
   }
 }
 
 /// The axes are column, head, token, origin and batch. The address of a row goes by token + origin, but the TMA
 /// checks each axis by itself. So with the origin at a task's first key, earlier keys have a negative token, and arrive
 /// as zeros without being read.
-ptx::TensorMap map_of(const char* name, const Params& params, const Rows& rows, int tokens, int heads, int box_heads,
-                      int box_tokens) {
+template <class Tile>
+TensorView view_of(const Params& params, const Rows& rows, int tokens, int heads, int box_heads) {
   const int batch = params.cu_seqlens_q.data != nullptr ? 1 : params.batch;
   const int extents[] = {heads, tokens, tokens, batch};
   const int64_t strides[] = {rows.strides[2], rows.strides[1], rows.strides[1], rows.strides[0]};
-  // A map needs an address even if there are no keys. Any will do, since every box then has negative tokens.
-  TensorView view{.data = tokens > 0 ? rows.data : params.q.data, .extents = {static_cast<uint64_t>(rows.width)}};
-  view.box = {kSlabColumns, static_cast<uint32_t>(box_heads), static_cast<uint32_t>(box_tokens), 1, 1};
+  TensorView view{.data = rows.data, .extents = {static_cast<uint64_t>(rows.width)}};
+  view.box = {Tile::kSlabColumns, static_cast<uint32_t>(box_heads), static_cast<uint32_t>(Tile::kRows / box_heads), 1,
+              1};
   for (int axis = 0; axis < 4; ++axis) {
-    view.extents[axis + 1] = std::max(extents[axis], 1);
-    view.strides[axis] = extents[axis] > 1 && tokens > 0 ? strides[axis] : 16;
-    if (view.strides[axis] >= uint64_t{1} << 40) {
-      fail(name, " has a stride of ", strides[axis], " bytes; the hopper kernel expects 0 to 2^40 - 16");
-    }
+    view.extents[axis + 1] = extents[axis];
+    view.strides[axis] = extents[axis] > 1 ? strides[axis] : 16;
   }
-  return ptx::tensor_map_encode_tiled(view);
+  return view;
+}
+
+/// Launches the row of kTiles that the plan chose.
+template <int kShape = 0>
+void launch_tiles(const Launch& launch) {
+  constexpr Tiles kThis = kTiles[kShape];
+  const Params& params = launch.params;
+  if constexpr (kShape + 1 < std::size(kTiles)) {
+    if (launch.width != kThis.width || params.schedule.block_keys != kThis.keys)
+      return launch_tiles<kShape + 1>(launch);
+  }
+  using Planned = Pipeline<kShape>;
+  const int kv_heads = params.heads / params.group;
+  const auto q =
+      view_of<typename Planned::Q>(params, params.q, params.q_tokens, params.heads, params.heads_per_task.value);
+  const auto k = view_of<typename Planned::K>(params, params.kv[0], params.kv_tokens, kv_heads, 1);
+  const auto v = view_of<typename Planned::V>(params, params.kv[1], params.kv_tokens, kv_heads, 1);
+  const bool mapped = params.block_table.data == nullptr && params.kv_capacity > 0 && q.fits_a_map() &&
+                      k.fits_a_map() && v.fits_a_map();
+  const auto map_of = [&](const TensorView& view) {
+    return mapped ? ptx::tensor_map_encode_tiled(view) : ptx::TensorMap{};
+  };
+  const Arguments arguments{map_of(q), map_of(k), map_of(v), params, !mapped};
+  ptx::reset_counter(params.workspace, launch.stream);
+  ptx::launch(params.q.dtype == DType::float16 ? attend<DType::float16, Planned> : attend<DType::bfloat16, Planned>,
+              {std::min(launch.sms, params.schedule.tasks), kThis.threads(), kThis.shared_bytes()}, launch.stream,
+              arguments);
 }
 
 void check_vectorized(const char* name, const Rows& rows) {
@@ -74,41 +106,18 @@ void check_vectorized(const char* name, const Rows& rows) {
     fail(name, " has rows that are not dense and aligned to 16 bytes, as the hopper kernel expects");
 }
 
-template <const Tiles& kTiles>
-void launch_if_planned(const Launch& launch, const Arguments& arguments) {
-  const Params& params = launch.params;
-  if (launch.width != kTiles.width || params.schedule.block_keys != kTiles.keys) return;
-  using Planned = Pipeline<kTiles.width, kTiles.consumers, kTiles.keys>;
-  ptx::launch(params.q.dtype == DType::float16 ? attend<DType::float16, Planned> : attend<DType::bfloat16, Planned>,
-              {std::min(launch.sms, params.schedule.tasks), kTiles.threads(), kTiles.shared_bytes()}, launch.stream,
-              arguments);
-}
-
-void launch_planned(const Launch& launch) {
-  const Params& params = launch.params;
-  check_vectorized("q", params.q);
-  check_vectorized("out", params.out);
-  if (params.kv_tokens > 0) {
-    check_vectorized("k", params.kv[0]);
-    check_vectorized("v", params.kv[1]);
-  }
-  const int together = params.schedule.heads_per_task;
-  const int kv_heads = params.heads / params.group;
-  const int keys = params.schedule.block_keys;
-  const Arguments arguments{
-      map_of("q", params, params.q, params.q_tokens, params.heads, together, kConsumerRows / together),
-      map_of("k", params, params.kv[0], params.kv_tokens, kv_heads, 1, keys),
-      map_of("v", params, params.kv[1], params.kv_tokens, kv_heads, 1, keys), params};
-  ptx::reset_counter(params.workspace, launch.stream);
-  launch_if_planned<kNarrow>(launch, arguments);
-  launch_if_planned<kMiddle>(launch, arguments);
-  launch_if_planned<kMiddleLong>(launch, arguments);
-  launch_if_planned<kWide>(launch, arguments);
-}
-
 }  // namespace
 }  // namespace hopper
 
-void FOURSTROKE_CUDA_BUILD::launch_hopper(const Launch& launch) { hopper::launch_planned(launch); }
+void FOURSTROKE_CUDA_BUILD::launch_hopper(const Launch& launch) {
+  const Params& params = launch.params;
+  hopper::check_vectorized("q", params.q);
+  hopper::check_vectorized("out", params.out);
+  if (params.kv_capacity > 0) {
+    hopper::check_vectorized("k", params.kv[0]);
+    hopper::check_vectorized("v", params.kv[1]);
+  }
+  hopper::launch_tiles(launch);
+}
 
 }  // namespace fourstroke::cuda

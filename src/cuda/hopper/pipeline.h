@@ -5,6 +5,7 @@
 
 #include "cuda/hopper/operands.h"
 #include "cuda/kernels/tasks.h"
+#include "cuda/ptx/counter.h"
 #include "cuda/ptx/mbarrier.h"
 #include "cuda/ptx/roles.h"
 #include "cuda/ptx/tma.h"
@@ -15,14 +16,15 @@ namespace fourstroke::cuda::hopper {
 struct Arguments {
   ptx::TensorMap q, k, v;
   Params params;
+  bool gathers;  ///< There are no tensor maps, and GatherProducer does the loading.
 };
 
 /// Returns a value that all lanes hold alike. The shuffle proves that to the compiler, which can then keep it in a
 /// uniform register and branch on it without checking for divergence.
 FOURSTROKE_DEVICE int warp_uniform(int value) { return ptx::shfl_idx<32>(value, 0); }
 
-/// Buffers that one thread fills and several warps read, each with one mbarrier for "full" and one for "empty". Both
-/// sides count their own turns from 0. A turn gives the slot, and the number of laps gives the parity to wait for.
+/// Buffers that one thread or warp fills and several warps read, each with one mbarrier for "full" and one for "empty".
+/// Both sides count their own turns from 0. A turn gives the slot, and the number of laps gives the parity to wait for.
 template <int kSlots, int kBytes>
 struct Ring {
   static constexpr int kBarrierBytes = 16 * kSlots;
@@ -50,49 +52,64 @@ struct Ring {
   }
 };
 
-template <int kTileWidth, int kTileConsumers, int kTileKeys>
+/// For one row of kTiles.
+template <int kShape>
 struct Pipeline {
-  static constexpr int kWidth = kTileWidth, kConsumers = kTileConsumers, kKeys = kTileKeys;
-  static constexpr int kQueryBytes = 2 * kConsumerRows * kWidth, kTileBytes = 2 * kKeys * kWidth;
-  using QueryRing = Ring<1, kQueryBytes>;
-  using TileRing = Ring<kStages, kTileBytes>;
+  static constexpr int kWidth = kTiles[kShape].width, kVWidth = kTiles[kShape].v_width;
+  static constexpr int kConsumers = kTiles[kShape].consumers, kKeys = kTiles[kShape].keys;
+  using Q = Matrix<kConsumerRows, kWidth>;
+  using K = Matrix<kKeys, kWidth>;
+  using V = Matrix<kKeys, kVWidth>;
+  using QueryRing = Ring<1, Q::kBytes>;
+  using KeyRing = Ring<kStages, K::kBytes>;
+  using ValueRing = Ring<kStages, V::kBytes>;
   using TaskRing = Ring<4, sizeof(Task)>;
 
-  static constexpr int kTilesAt = kConsumers * kQueryBytes, kTasksAt = kTilesAt + 2 * kStages * kTileBytes;
-  static constexpr int kBarriersAt = kTasksAt + 4 * sizeof(Task);
-  static constexpr int kQueryBarriersAt = kBarriersAt + TaskRing::kBarrierBytes + 2 * TileRing::kBarrierBytes;
-  static_assert(kQueryBarriersAt + kConsumers * QueryRing::kBarrierBytes - kTasksAt <= kControlBytes);
+  static constexpr int kKeysAt = kConsumers * Q::kBytes, kValuesAt = kKeysAt + kStages * K::kBytes;
+  static constexpr int kTasksAt = kValuesAt + kStages * V::kBytes, kBarriersAt = kTasksAt + 4 * sizeof(Task);
+  static constexpr int kQueryBarriersAt =
+      kBarriersAt + TaskRing::kBarrierBytes + KeyRing::kBarrierBytes + ValueRing::kBarrierBytes;
+  static_assert(kQueryBarriersAt + kConsumers * QueryRing::kBarrierBytes <= kTiles[kShape].shared_bytes());
 
   static FOURSTROKE_DEVICE TaskRing tasks() {
     return {ptx::shared_base() + kTasksAt, ptx::shared_base() + kBarriersAt};
   }
-  static FOURSTROKE_DEVICE TileRing keys() {
-    return {ptx::shared_base() + kTilesAt, tasks().barriers + TaskRing::kBarrierBytes};
+  static FOURSTROKE_DEVICE KeyRing keys() {
+    return {ptx::shared_base() + kKeysAt, tasks().barriers + TaskRing::kBarrierBytes};
   }
-  static FOURSTROKE_DEVICE TileRing values() {
-    return {keys().buffers + kStages * kTileBytes, keys().barriers + TileRing::kBarrierBytes};
+  static FOURSTROKE_DEVICE ValueRing values() {
+    return {ptx::shared_base() + kValuesAt, keys().barriers + KeyRing::kBarrierBytes};
   }
   static FOURSTROKE_DEVICE QueryRing queries(int consumer) {
-    return {ptx::shared_base() + consumer * kQueryBytes,
+    return {ptx::shared_base() + consumer * Q::kBytes,
             ptx::shared_base() + kQueryBarriersAt + consumer * QueryRing::kBarrierBytes};
   }
 
-  static FOURSTROKE_DEVICE void init() {
-    tasks().init(4 * kConsumers + 1);  // The thread that loads Q and V reads them too.
+  /// Besides the consumers, so many of the producer's warps read the tasks.
+  static FOURSTROKE_DEVICE void init(int task_readers) {
+    tasks().init(4 * kConsumers + task_readers);
     keys().init(4 * kConsumers);
     values().init(4 * kConsumers);
     for (int consumer = 0; consumer < kConsumers; ++consumer) queries(consumer).init(4);
     ptx::fence_proxy_async();
   }
 
-  /// A task without rows says that there are no more.
-  static FOURSTROKE_DEVICE void post(uint32_t turn, const Task& task) {
+  /// For one thread: finds the block's next task, and puts it into the ring. The block's index is the first that it
+  /// tries, and the others come from a counter that all blocks share. A task without rows says that there are no more.
+  static FOURSTROKE_DEVICE Task draw_task(const Params& params, uint32_t turn) {
+    Task task;
+    for (bool first = turn == 0; task.rows == 0; first = false) {
+      const int index = first ? ptx::block_index() : ptx::block_count() + ptx::atom_add(params.workspace, 1);
+      if (index >= params.schedule.tasks) break;
+      task = find_task</*kMaySplit=*/false>(params, index);
+    }
     uint32_t words[sizeof(Task) / 4];
     std::memcpy(words, &task, sizeof task);
     tasks().wait_until_empty(turn);
     FOURSTROKE_UNROLL
     for (uint32_t n = 0; n < sizeof task / 4; ++n) ptx::st_shared(tasks().buffer(turn) + 4 * n, words[n]);
     ptx::mbarrier_arrive(tasks().full(turn));
+    return task;
   }
 
   /// Consumers read a task again wherever they need it, which keeps it out of their registers.
@@ -103,6 +120,12 @@ struct Pipeline {
     Task result;
     std::memcpy(&result, words, sizeof result);
     return result;
+  }
+
+  /// One lane releases the task's slot for the whole warp, so the others must have finished reading it.
+  static FOURSTROKE_DEVICE void release_task(uint32_t turn) {
+    ptx::syncwarp();
+    tasks().release(turn);
   }
 };
 

@@ -41,11 +41,14 @@ FOURSTROKE_DEVICE float widen_16_bits(std::uint16_t bits, DType dtype) {
   return dtype == DType::float16 ? ptx::cvt_f32<DType::float16>(bits) : ptx::cvt_f32<DType::bfloat16>(bits);
 }
 
+FOURSTROKE_DEVICE float load_float(const std::byte* element, DType dtype) {
+  if (dtype == DType::float32) return ptx::ld_global<float>(element);
+  if (dtype == DType::float64) return static_cast<float>(ptx::ld_global<double>(element));
+  return widen_16_bits(ptx::ld_global<std::uint16_t>(element), dtype);
+}
+
 FOURSTROKE_DEVICE float read_float(const Array& array, int a, int b = 0, int c = 0) {
-  const std::byte* element = at(array, a, b, c);
-  if (array.dtype == DType::float32) return ptx::ld_global<float>(element);
-  if (array.dtype == DType::float64) return static_cast<float>(ptx::ld_global<double>(element));
-  return widen_16_bits(ptx::ld_global<std::uint16_t>(element), array.dtype);
+  return load_float(at(array, a, b, c), array.dtype);
 }
 
 }  // namespace fourstroke::cuda

@@ -35,6 +35,13 @@ struct Fragment {
     for (int n = 0; n < kPerRow; ++n) at(half, n) = change(at(half, n), offset_of(n));
   }
 
+  /// Sets number = change(number) in both rows.
+  template <class Change>
+  FOURSTROKE_DEVICE void change_all(const Change& change) {
+    FOURSTROKE_UNROLL
+    for (int n = 0; n < 4 * kBlocks; ++n) blocks[n / 4][n % 4] = change(blocks[n / 4][n % 4]);
+  }
+
   FOURSTROKE_DEVICE void scale_rows(const float (&factors)[2]) {
     FOURSTROKE_UNROLL
     for (auto& block : blocks) {
@@ -68,6 +75,15 @@ FOURSTROKE_DEVICE float quad_max(float value) {
 FOURSTROKE_DEVICE float quad_sum(float value) {
   value += ptx::shfl_bfly(value, 1);
   return value + ptx::shfl_bfly(value, 2);
+}
+
+FOURSTROKE_DEVICE float warp_max(float value) {
+  for (int mask = 1; mask < 32; mask *= 2) value = fmaxf(value, ptx::shfl_bfly(value, mask));
+  return value;
+}
+FOURSTROKE_DEVICE float warp_sum(float value) {
+  for (int mask = 1; mask < 32; mask *= 2) value += ptx::shfl_bfly(value, mask);
+  return value;
 }
 
 }  // namespace fourstroke::cuda

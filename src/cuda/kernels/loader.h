@@ -17,9 +17,7 @@ struct Loader {
   FOURSTROKE_DEVICE void start() const {
     FOURSTROKE_KEEP_LOOP
     for (int row = G::moved_row(); row < G::kRows; row += G::kRowStep) {
-      const int real = smaller(row, task.rows - 1);
-      const std::byte* from =
-          at(params.q, task.sequence, task.q_begin + query_of(params, task, real), head_of(params, task, real));
+      const std::byte* from = row_of(params.q, params, task, smaller(row, task.rows - 1));
       copy_row(params.q, from, row < task.rows, G::queries() + G::vector_offset(row, G::thread() % 8));
     }
     FOURSTROKE_KEEP_LOOP
@@ -77,13 +75,7 @@ struct Loader {
     static_assert(2 * kTurns <= 8);
     const int count = task.keys.end - first;
     const int row = G::moved_row() + G::thread() % kTurns * G::kRowStep;
-    int page = task.sequence;
-    int token = task.kv_begin + first + smaller(row, count - 1);
-    if (params.block_table.data != nullptr) {
-      const int entry = quotient(token, params.page_size);
-      page = clamped(read_index(params.block_table, task.sequence, entry), 0, params.pool_pages - 1);
-      token -= entry * params.page_size.value;
-    }
+    const auto [page, token] = place_of_key(params, task, first + smaller(row, count - 1));
     const Rows& rows = params.kv[side];
     const std::byte* own = at(rows, page, token, task.kv_head);
     FOURSTROKE_KEEP_LOOP

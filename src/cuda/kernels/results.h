@@ -1,6 +1,7 @@
 // The end of a task: joins the warps that shared its keys, and writes a whole or a partial result.
 #pragma once
 
+#include "cuda/kernels/fours.h"
 #include "cuda/kernels/geometry.h"
 #include "cuda/kernels/rows.h"
 
@@ -34,7 +35,6 @@ struct Results {
   }
 
  private:
-  using Four = Several<float, 4>;
   static FOURSTROKE_DEVICE bool is_first_of_row() { return G::warp_column() + G::own_column() == 0; }
 
   /// Warps that shared a tile's keys each hold a partial result for the same rows. All hand theirs to the first,
@@ -117,7 +117,7 @@ struct Results {
     const Rows& out = params.out;
     FOURSTROKE_KEEP_LOOP
     for (int row = G::moved_row(); row < task.rows; row += G::kRowStep) {
-      std::byte* to = out_row(params, task, row);
+      std::byte* to = row_of(params.out, params, task, row);
       uint32_t from = G::queries() + G::vector_offset(row, G::thread() % 8);
       FOURSTROKE_KEEP_LOOP
       for (int column = G::moved_column(); column < out.width; column += 64, from += 128) {

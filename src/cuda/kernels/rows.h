@@ -6,10 +6,6 @@
 
 namespace fourstroke::cuda {
 
-FOURSTROKE_DEVICE std::byte* out_row(const Params& params, const Task& task, int row) {
-  return at(params.out, task.sequence, task.q_begin + query_of(params, task, row), head_of(params, task, row));
-}
-
 /// row_max and row_sum of a partial result. They are not joined into an lse: beside a maximum of finfo.min, a float has
 /// no room for the logarithm of the sum.
 using RowState = Several<float, 2>;

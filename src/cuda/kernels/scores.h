@@ -5,7 +5,7 @@
 #include <cfloat>
 
 #include "cuda/kernels/geometry.h"
-#include "cuda/kernels/softmax.h"
+#include "cuda/kernels/softcap.h"
 
 namespace fourstroke::cuda {
 
@@ -50,10 +50,14 @@ struct TileScores {
 
   [[nodiscard]] FOURSTROKE_DEVICE int first_key() const { return task.keys.begin + tile * G::kKeys; }
   /// The thread's first key within the tile. Its others lie `offset` keys after that.
-  static FOURSTROKE_DEVICE int own_key() { return G::warp_key() + G::own_column(); }
+  ///
+  /// Only edges and options need this and real_row(). With laneid(), neither is held in a register for the other tiles.
+  static FOURSTROKE_DEVICE int own_key() { return G::warp_key() + ptx::laneid() % 4 * 2; }
 
   /// The thread's row number r, within the task. Rows past the last repeat that one, so they read only what exists.
-  [[nodiscard]] FOURSTROKE_DEVICE int real_row(int r) const { return smaller(G::own_row(r / 2, r % 2), task.rows - 1); }
+  [[nodiscard]] FOURSTROKE_DEVICE int real_row(int r) const {
+    return smaller(G::warp_row() + 8 * r + static_cast<int>(ptx::laneid() / 4), task.rows - 1);
+  }
 
   /// Sets score = change(score, offset) along the thread's row number r.
   template <class Change>
@@ -70,12 +74,6 @@ struct TileScores {
     }
   }
 
-  template <class Change>
-  FOURSTROKE_DEVICE void for_each_score(const Change& change) const {
-    FOURSTROKE_UNROLL
-    for (int r = 0; r < kOwnRows; ++r) change_row(r, change);
-  }
-
   [[nodiscard]] FOURSTROKE_DEVICE Several<float, 2> scales_of(int side, int block) const {
     return ptx::ld_shared<Several<float, 2>>(G::scales(tile, side) + (own_key() + block * 8) * 4);
   }
@@ -89,12 +87,12 @@ struct TileScores {
     }
   }
 
-  /// This avoids tanh.approx, whose 11 good bits would cost as much accuracy as rounding the result does.
   FOURSTROKE_DEVICE void scale_and_cap() const {
-    for_each_score([&](float score, int) { return score * params.scale; });
-    if (params.softcap == 0) return;
-    const float inverse = 1 / params.softcap;
-    for_each_score([&](float score, int) { return params.softcap * tanhf(score * inverse); });
+    FOURSTROKE_UNROLL
+    for (auto& fragment : s) {
+      fragment.scale_rows({params.scale, params.scale});
+      if (params.softcap != 0) cap_scores(fragment, params.softcap);
+    }
   }
 
   FOURSTROKE_DEVICE void add_alibi() const {

@@ -12,8 +12,7 @@ inline constexpr float kHidden = -INFINITY;
 /// What to subtract from a row's scores: their maximum, or 0 while all are hidden, since -inf less -inf is NaN.
 FOURSTROKE_DEVICE float reference_of(float row_max) { return row_max == kHidden ? 0 : row_max; }
 
-/// exp(scale * (score - reference)). One FMA could subtract and scale, but beside a score like finfo.min its rounding
-/// error alone would overflow the exponential.
+/// exp(scale * (score - reference))
 FOURSTROKE_DEVICE float weight_of(float score, float reference, float scale) {
   return ptx::ex2_approx((score - reference) * (scale * kLog2E));
 }
@@ -24,8 +23,15 @@ struct Softmax {
   float row_sum[2] = {0, 0};
 
   /// Turns one tile's scores into weights, in place. `correction` is what earlier weights must be multiplied by.
+  ///
+  /// A weight is 2^(score * factor - offset), which takes one FMA and one exponential. The offset stands for reference
+  /// * factor, and its rounding error goes into every weight. Up to kMostOffset that is at most 2^-17. Beside a score
+  /// like finfo.min it would overflow the exponential, so such a row first has its reference subtracted.
   template <int kKeys>
   FOURSTROKE_DEVICE void update(Fragment<kKeys>& s, float scale, float (&correction)[2]) {
+    constexpr float kMostOffset = 256;
+    const float factor = scale * kLog2E;
+    float offset[2];
     FOURSTROKE_UNROLL
     for (int half = 0; half < 2; ++half) {
       float new_max = row_max[half];
@@ -33,14 +39,26 @@ struct Softmax {
       for (int n = 0; n < Fragment<kKeys>::kPerRow; n += 2)
         new_max = fmaxf(new_max, fmaxf(s.at(half, n), s.at(half, n + 1)));
       new_max = quad_max(new_max);
-      const float reference = reference_of(new_max);
-      correction[half] = weight_of(row_max[half], reference, scale);
+      correction[half] = weight_of(row_max[half], reference_of(new_max), scale);
       row_max[half] = new_max;
       row_sum[half] *= correction[half];
+      offset[half] = reference_of(new_max) * factor;
+    }
+    if (ptx::vote_any(fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kMostOffset)) {
+      FOURSTROKE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const bool too_far = fabsf(offset[half]) > kMostOffset;
+        const float reference = too_far ? row_max[half] : 0;
+        s.change_row(half, [&](float score, int) { return score - reference; });
+        if (too_far) offset[half] = 0;
+      }
+    }
+    FOURSTROKE_UNROLL
+    for (int half = 0; half < 2; ++half) {
       FOURSTROKE_UNROLL
       for (int n = 0; n < Fragment<kKeys>::kPerRow; n += 2) {
-        s.at(half, n) = weight_of(s.at(half, n), reference, scale);
-        s.at(half, n + 1) = weight_of(s.at(half, n + 1), reference, scale);
+        s.at(half, n) = ptx::ex2_approx(fmaf(s.at(half, n), factor, -offset[half]));
+        s.at(half, n + 1) = ptx::ex2_approx(fmaf(s.at(half, n + 1), factor, -offset[half]));
         row_sum[half] += s.at(half, n) + s.at(half, n + 1);
       }
     }

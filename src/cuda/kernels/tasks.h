@@ -83,6 +83,26 @@ FOURSTROKE_DEVICE int head_of(const Params& params, const Task& task, int row) {
   return task.head + task.first_row + row - query_of(params, task, row) * params.heads_per_task.value;
 }
 
+/// Where one of the task's rows lies in q or in out.
+FOURSTROKE_DEVICE std::byte* row_of(const Rows& rows, const Params& params, const Task& task, int row) {
+  return at(rows, task.sequence, task.q_begin + query_of(params, task, row), head_of(params, task, row));
+}
+
+/// The first two indices of a key in K, V and their scales. Without pages, `page` is the batch entry.
+struct Place {
+  int page, token;
+};
+
+FOURSTROKE_DEVICE Place place_of_key(const Params& params, const Task& task, int key) {
+  Place place{task.sequence, task.kv_begin + key};
+  if (params.block_table.data != nullptr) {
+    const int entry = quotient(place.token, params.page_size);
+    place.page = clamped(read_index(params.block_table, task.sequence, entry), 0, params.pool_pages - 1);
+    place.token -= entry * params.page_size.value;
+  }
+  return place;
+}
+
 FOURSTROKE_DEVICE int tiles_in(Keys keys, int block_keys) {
   return static_cast<int>((static_cast<uint32_t>(keys.end - keys.begin) + block_keys - 1) / block_keys);
 }
@@ -101,9 +121,10 @@ FOURSTROKE_DEVICE void take_split(const Schedule& schedule, int split, Task& tas
 }
 
 /// The splits of one row block have neighbouring indices.
+template <bool kMaySplit = true>
 FOURSTROKE_DEVICE Task find_task(const Params& params, int index) {
   const Schedule& schedule = params.schedule;
-  const int whole = index / schedule.kv_splits;
+  const int whole = kMaySplit ? index / schedule.kv_splits : index;
   const int first_set = whole / (schedule.section_sets * schedule.row_blocks) * schedule.section_sets;
   const int head_sets = smaller(schedule.section_sets, schedule.head_sets - first_set);
   const int within = whole - first_set * schedule.row_blocks;
@@ -124,7 +145,7 @@ FOURSTROKE_DEVICE Task find_task(const Params& params, int index) {
   const int64_t first = query_of(params, task, 0) + task.q_offset;
   const int64_t last = query_of(params, task, task.rows - 1) + task.q_offset;
   task.keys = keys_between(params, first, last, valid);
-  if (schedule.kv_splits > 1) take_split(schedule, index % schedule.kv_splits, task);
+  if (kMaySplit && schedule.kv_splits > 1) take_split(schedule, index % schedule.kv_splits, task);
   task.seen_by_all = keys_between(params, last, first, task.keys);
   return task;
 }

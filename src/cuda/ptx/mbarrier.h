@@ -10,7 +10,7 @@ FOURSTROKE_DEVICE void mbarrier_init(std::uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-/// Makes this thread's mbarrier_init() calls visible to the TMA.
+/// Makes what this thread has written to shared memory, mbarriers too, visible to the TMA and to wgmma.
 FOURSTROKE_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FOURSTROKE_DEVICE void mbarrier_arrive(std::uint32_t barrier) {

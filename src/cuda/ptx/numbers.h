@@ -13,6 +13,21 @@ FOURSTROKE_DEVICE float ex2_approx(float x) {
   return y;
 }
 
+/// 1 / x, within 1 ulp. Subnormals count as 0.
+FOURSTROKE_DEVICE float rcp_approx(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// a / b as the CPU rounds it. In this build, the operator is only within 2 ulp.
+FOURSTROKE_DEVICE float div_rn(float a, float b) { return __fdiv_rn(a, b); }
+
+FOURSTROKE_DEVICE std::uint32_t bits_of(float value) { return __float_as_uint(value); }
+FOURSTROKE_DEVICE float float_of(std::uint32_t bits) { return __uint_as_float(bits); }
+/// The index of the lowest bit that is set. Some bit must be.
+FOURSTROKE_DEVICE int lowest_bit(std::uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+
 /// Rounds two floats to kType, to nearest even. `low` goes to the low half.
 template <DType kType>
 FOURSTROKE_DEVICE std::uint32_t cvt_x2(float low, float high) {

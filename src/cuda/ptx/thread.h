@@ -22,6 +22,13 @@ FOURSTROKE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FOURSTROKE_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 FOURSTROKE_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 
+/// Read anew at each call. The compiler then cannot work out what follows from it once, and hold that in registers.
+FOURSTROKE_DEVICE std::uint32_t laneid() {
+  std::uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 FOURSTROKE_DEVICE void syncthreads() { __syncthreads(); }
 FOURSTROKE_DEVICE void syncwarp() { __syncwarp(); }
 
@@ -40,6 +47,10 @@ FOURSTROKE_DEVICE T shfl_idx(T value, int place) {
     return __shfl_sync(0xFFFFFFFF, value, place, kLanes);
   }
 }
+
+/// Bit n is the predicate of lane n. The whole warp takes part.
+FOURSTROKE_DEVICE std::uint32_t vote_ballot(bool predicate) { return __ballot_sync(0xFFFFFFFF, predicate); }
+FOURSTROKE_DEVICE bool vote_any(bool predicate) { return __any_sync(0xFFFFFFFF, predicate) != 0; }
 
 /// The maximum over the warp. It lands in one of the warp's uniform registers, and so takes none of the thread's own.
 FOURSTROKE_DEVICE int redux_max(int value) { return __reduce_max_sync(0xFFFFFFFF, value); }

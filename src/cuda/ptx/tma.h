@@ -1,11 +1,7 @@
-// The Tensor Memory Accelerator (TMA) of sm_90: one thread has it copy a box of a tensor into shared memory, with the
-// 128-byte swizzle.
+// The Tensor Memory Accelerator (TMA) of sm_90: one thread has it copy a box of a tensor into shared memory, swizzled.
 #pragma once
 
-#include <cuda.h>
-
-#include "core/error.h"
-#include "cuda/check.h"
+#include "cuda/driver.h"
 #include "cuda/hopper/tensor_view.h"
 #include "cuda/ptx/thread.h"
 
@@ -13,26 +9,18 @@ namespace fourstroke::cuda::ptx {
 
 using TensorMap = CUtensorMap;
 
-/// The runtime finds the driver's function, so that the library loads where there is no driver.
 inline TensorMap tensor_map_encode_tiled(const hopper::TensorView& view) {
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    check("cudaGetDriverEntryPointByVersion",
-          cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-#else
-    check("cudaGetDriverEntryPoint", cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
-#endif
-    if (function == nullptr) fail("the CUDA driver has no cuTensorMapEncodeTiled; expected version 12.0 or later");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
   constexpr std::uint32_t kEveryElement[] = {1, 1, 1, 1, 1};
+  const CUtensorMapSwizzle swizzle = view.box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   TensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, view.data, view.extents.data(), view.strides.data(),
-             view.box.data(), kEveryElement, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) fail("cuTensorMapEncodeTiled failed with CUDA driver error ", static_cast<int>(status));
+  check("cuTensorMapEncodeTiled",
+        driver().tensor_map_encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, view.data, view.extents.data(),
+                                         view.strides.data(), view.box.data(), kEveryElement,
+                                         CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  // Bit 85 of a map must be clear for a tensor under 128 KiB. Drivers up to 13.1 may set it where axes overlap, as ours
+  // do. CUTLASS has the same remedy.
+  if (driver().version <= 13010 && view.bytes() < 128 << 10) map.opaque[1] &= ~(std::uint64_t{1} << (85 - 64));
   return map;
 }
 

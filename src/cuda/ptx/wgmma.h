@@ -45,9 +45,10 @@ FOURSTROKE_DEVICE void wgmma_wait_group(Registers&... registers) {
   ", %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FOURSTROKE_LIST_80 FOURSTROKE_LIST_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define FOURSTROKE_LIST_128 FOURSTROKE_LIST_80 \
-  ", %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60" \
-  ", %61, %62, %63"
+#define FOURSTROKE_LIST_96 FOURSTROKE_LIST_80 \
+  ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FOURSTROKE_LIST_128 FOURSTROKE_LIST_96 \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FOURSTROKE_LIST_176 FOURSTROKE_LIST_128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84" \
   ", %85, %86, %87"
@@ -60,6 +61,7 @@ FOURSTROKE_DEVICE void wgmma_wait_group(Registers&... registers) {
 #define FOURSTROKE_EIGHT(n) FOURSTROKE_PAIR(n), FOURSTROKE_PAIR((n) + 2), FOURSTROKE_PAIR((n) + 4), FOURSTROKE_PAIR((n) + 6)
 #define FOURSTROKE_D_64 FOURSTROKE_EIGHT(0)
 #define FOURSTROKE_D_80 FOURSTROKE_D_64, FOURSTROKE_PAIR(8)
+#define FOURSTROKE_D_96 FOURSTROKE_D_80, FOURSTROKE_PAIR(10)
 #define FOURSTROKE_D_128 FOURSTROKE_D_64, FOURSTROKE_EIGHT(8)
 #define FOURSTROKE_D_176 FOURSTROKE_D_128, FOURSTROKE_PAIR(16), FOURSTROKE_PAIR(18), FOURSTROKE_PAIR(20)
 #define FOURSTROKE_D_256 FOURSTROKE_D_128, FOURSTROKE_EIGHT(16), FOURSTROKE_EIGHT(24)
@@ -84,8 +86,9 @@ FOURSTROKE_DEVICE void wgmma_ss(float (&d)[kBlocks][4], std::uint64_t a, std::ui
 /// d += a b. "rs": a comes from registers, and b is the descriptor of a matrix whose columns run along the sum.
 template <DType kType, int kBlocks>
 FOURSTROKE_DEVICE void wgmma_rs(float (&d)[kBlocks][4], const std::uint32_t (&a)[4], std::uint64_t b) {
-  static_assert(kBlocks == 8 || kBlocks == 16 || kBlocks == 32);
+  static_assert(kBlocks == 8 || kBlocks == 12 || kBlocks == 16 || kBlocks == 32);
   FOURSTROKE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  FOURSTROKE_WGMMA(96, "{%48, %49, %50, %51}, %52, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
   FOURSTROKE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
   FOURSTROKE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1;", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                    "l"(b));

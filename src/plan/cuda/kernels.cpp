@@ -26,6 +26,7 @@ Tiling mma_tiling(const Problem& problem) {
   const MmaShape& shape = *shape_for(kKernel, problem);
   return {
       .width = shape.width,
+      .v_width = shape.v_width,
       .block_rows = shape.rows,
       .block_keys = shape.keys,
       .heads_per_task = static_cast<int>(problem.group),

@@ -105,7 +105,8 @@ class Timing {
     roofline_.flops = 2 * work_.pairs * widths;
     roofline_.bytes =
         work_.keys * static_cast<double>(key_bytes) + 2 * widths * static_cast<double>(tokens * problem.heads);
-    roofline_.compute_us = 1e6 * work_.tiles * tiling.block_rows * tiling.block_keys * 4 * tiling.width / rate;
+    const double tile_flops = 2.0 * tiling.block_rows * tiling.block_keys * (tiling.width + tiling.v_width);
+    roofline_.compute_us = 1e6 * work_.tiles * tile_flops / rate;
     roofline_.memory_us = 1e6 * roofline_.bytes / (chip.bandwidth * kBandwidthShare);
   }
 

@@ -24,7 +24,7 @@ std::span<const Chip> chips();
 
 /// How one kernel would run a problem.
 struct Tiling {
-  int width = 0;  ///< That its tiles are built for; at least the problem's.
+  int width = 0, v_width = 0;  ///< That its tiles are built for; at least the problem's.
   int block_rows = 0, block_keys = 0;
   int heads_per_task = 1;
   int threads = 0, shared_bytes = 0;

@@ -60,6 +60,7 @@ TEST(AsInCuTe, FragmentsOfWgmma) {
   expect_fragments(Traits::ALayout{}, 64, ptx::place_in_wide_a);
   expect_fragments(Traits::CLayout{}, 64, ptx::place_in_wide_d);
   expect_fragments(gmma::CLayout_64xN<80>{}, 64, ptx::place_in_wide_d);
+  expect_fragments(gmma::CLayout_64xN<96>{}, 64, ptx::place_in_wide_d);
   expect_fragments(gmma::CLayout_64xN<176>{}, 64, ptx::place_in_wide_d);
 }
 
@@ -104,19 +105,22 @@ TEST(AsInCuTe, SwizzleOfTheMmaKernel) {
 /// One of the Hopper kernel's matrices, as CuTe would lay it out for each of the two products.
 template <int kRows, int kWidth>
 struct Matrix {
+  using Ours = hopper::Matrix<kRows, kWidth>;
+  template <template <class> class Atom128, template <class> class Atom64>
+  using Atom = std::conditional_t<kWidth % 64 == 0, Atom128<cute::half_t>, Atom64<cute::half_t>>;
   static constexpr std::uint32_t kAt = 135 << 10;  // Past 2^17, so that every bit of a descriptor's address counts.
 
   static auto start() { return cute::make_smem_ptr(reinterpret_cast<cute::half_t*>(shared_memory + kAt)); }
   /// (row, column), summed over columns.
   static auto k_major() {
-    return make_tensor(
-        start(), tile_to_shape(gmma::Layout_K_SW128_Atom<cute::half_t>{}, cute::Shape<Int<kRows>, Int<kWidth>>{}));
+    return make_tensor(start(), tile_to_shape(Atom<gmma::Layout_K_SW128_Atom, gmma::Layout_K_SW64_Atom>{},
+                                              cute::Shape<Int<kRows>, Int<kWidth>>{}));
   }
   /// (column, row), summed over rows.
   static auto mn_major() {
     return make_tensor(start(),
-                       tile_to_shape(gmma::Layout_MN_SW128_Atom<cute::half_t>{}, cute::Shape<Int<kWidth>, Int<kRows>>{},
-                                     cute::Step<cute::_2, cute::_1>{}));
+                       tile_to_shape(Atom<gmma::Layout_MN_SW128_Atom, gmma::Layout_MN_SW64_Atom>{},
+                                     cute::Shape<Int<kWidth>, Int<kRows>>{}, cute::Step<cute::_2, cute::_1>{}));
   }
 
   static void expect_boxes() {
@@ -124,9 +128,9 @@ struct Matrix {
     auto* source = reinterpret_cast<std::uint16_t*>(memory.get());
     for (int n = 0; n < kRows * kWidth; ++n) source[n] = n;
     const ptx::TensorMap map = ptx::tensor_map_encode_tiled(
-        {source, {kWidth, 1, kRows, 1, 1}, {16, 2 * kWidth, 16, 16}, {hopper::kSlabColumns, 1, kRows, 1, 1}});
-    for (int column = 0; column < kWidth; column += hopper::kSlabColumns) {
-      const std::uint32_t slab = kAt + column / hopper::kSlabColumns * kRows * hopper::kSlabRowBytes;
+        {source, {kWidth, 1, kRows, 1, 1}, {16, 2 * kWidth, 16, 16}, {Ours::kSlabColumns, 1, kRows, 1, 1}});
+    for (int column = 0; column < kWidth; column += Ours::kSlabColumns) {
+      const std::uint32_t slab = kAt + column / Ours::kSlabColumns * Ours::kSlabBytes;
       ptx::copy_box(shared_memory + slab, slab, map, {column, 0, 0, 0, 0});
     }
     const auto by_rows = k_major();
@@ -134,6 +138,10 @@ struct Matrix {
     for (int n = 0; n < kRows * kWidth; ++n) {
       ASSERT_EQ(by_rows(n / kWidth, n % kWidth).raw(), n);
       ASSERT_EQ(by_columns(n % kWidth, n / kWidth).raw(), n);
+      const int column = n % kWidth;
+      ASSERT_EQ(kAt + column / Ours::kSlabColumns * Ours::kSlabBytes +
+                    Ours::vector_offset(n / kWidth, column % Ours::kSlabColumns / 8) + column % 8 * 2,
+                shared_address(&by_rows(n / kWidth, column)));
     }
   }
 
@@ -142,10 +150,10 @@ struct Matrix {
     constexpr bool kByColumns = kMajor == gmma::Major::K;
     constexpr int kExtent = kByColumns ? kRows : kWidth;
     // With a single slab, nothing steps by the leading offset, and CuTe leaves it 0.
-    constexpr std::uint64_t kUsed = kByColumns || kWidth > hopper::kSlabColumns ? ~0ULL : ~0x3FFF0000ULL;
+    constexpr std::uint64_t kUsed = kByColumns || kWidth > Ours::kSlabColumns ? ~0ULL : ~0x3FFF0000ULL;
     for (int step = 0; step < cute::size<1>(whole) / 16; ++step) {
       const auto operand = local_tile(whole, cute::Shape<Int<kExtent>, cute::_16>{}, cute::make_coord(0, step));
-      const emulator::Descriptor ours{descriptor_of(kAt, step)};
+      const emulator::Descriptor ours{descriptor_of(1 << 24 | kAt, step)};  // As in the second block of a cluster.
       ASSERT_EQ(ours.bits & kUsed, gmma::make_gmma_desc<kMajor>(operand).desc_ & kUsed) << "step " << step;
       ASSERT_TRUE(ours.is_modelled());
       for (int n = 0; n < 16 * kExtent; ++n) {
@@ -158,18 +166,21 @@ struct Matrix {
   static void expect_all() {
     SCOPED_TRACE(testing::Message() << kRows << " x " << kWidth);
     expect_boxes();
-    expect_descriptors<gmma::Major::K>(k_major(), hopper::columns_of<kRows>);
-    expect_descriptors<gmma::Major::MN>(mn_major(), hopper::rows_of<kRows>);
+    expect_descriptors<gmma::Major::K>(k_major(), Ours::columns_from);
+    expect_descriptors<gmma::Major::MN>(mn_major(), Ours::rows_from);
   }
 };
 
-TEST(AsInCuTe, BoxesAndDescriptorsOfTheHopperKernel) {
-  Matrix<hopper::kConsumerRows, hopper::kWide.width>::expect_all();
-  Matrix<hopper::kNarrow.keys, hopper::kNarrow.width>::expect_all();
-  Matrix<hopper::kMiddle.keys, hopper::kMiddle.width>::expect_all();
-  Matrix<hopper::kMiddleLong.keys, hopper::kMiddleLong.width>::expect_all();
-  Matrix<hopper::kWide.keys, hopper::kWide.width>::expect_all();
+template <int kShape = 0>
+void expect_hopper_matrices() {
+  constexpr hopper::Tiles kThis = hopper::kTiles[kShape];
+  Matrix<hopper::kConsumerRows, kThis.width>::expect_all();
+  Matrix<kThis.keys, kThis.width>::expect_all();
+  Matrix<kThis.keys, kThis.v_width>::expect_all();
+  if constexpr (kShape + 1 < std::size(hopper::kTiles)) expect_hopper_matrices<kShape + 1>();
 }
+
+TEST(AsInCuTe, BoxesAndDescriptorsOfTheHopperKernel) { expect_hopper_matrices(); }
 
 }  // namespace
 }  // namespace fourstroke::cuda

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <csetjmp>
 #include <cstring>
 #include <map>
@@ -269,7 +270,7 @@ std::byte* shared(std::uint32_t address, std::size_t bytes, std::size_t alignmen
 }
 
 std::byte* global(const void* address, std::size_t bytes, std::size_t alignment) {
-  const auto* first = static_cast<const std::byte*>(address);
+  const auto* first = std::bit_cast<const std::byte*>(std::bit_cast<std::uintptr_t>(address) & ~kDeviceOnly);
   const auto below = allocations.lower_bound(first);
   if (below == allocations.end() || static_cast<std::size_t>(first - below->first) + bytes > below->second) {
     fault(concat("out of bounds: ", bytes, " bytes of global memory at ", address));

@@ -46,6 +46,8 @@ Counts& counts();
 inline constexpr std::size_t kMostPoisonedBytes = 16 << 20;
 /// Global memory. Kernels may touch nothing else. It starts out poisoned, at an address aligned to 256 bytes.
 std::shared_ptr<std::byte> allocate(std::size_t bytes);
+/// Kernels reach an allocation at its address plus this too, where the host would fault: as with cudaMalloc.
+inline constexpr std::uintptr_t kDeviceOnly = std::uintptr_t{1} << 54;
 /// Returns when all blocks have ended, or throws the first Fault.
 void run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
 
@@ -59,8 +61,9 @@ int block_count();
 [[noreturn]] void fault(const std::string& what);
 bool planted(std::string_view name);
 
-/// Where the block's shared memory begins: a multiple of 1024, and not 0.
-inline constexpr std::uint32_t kSharedBase = 1024;
+/// Where the block's shared memory begins: a multiple of 1024, and not 0. Its high bits are those of the second block
+/// in a cluster.
+inline constexpr std::uint32_t kSharedBase = (1 << 24) + 1024;
 /// Check bounds and alignment. shared() also refuses bytes that an asynchronous operation has yet to write.
 std::byte* shared(std::uint32_t address, std::size_t bytes, std::size_t alignment);
 std::byte* global(const void* address, std::size_t bytes, std::size_t alignment);

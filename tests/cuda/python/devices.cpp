@@ -23,6 +23,14 @@ const Devices& real_devices() {
       last_stream_and_workspace[1] = launch.params.workspace;
       EmulatedDevices::run(device, plan, launch);
     }
+    void merge(int device, const MergeParams& params, void* stream) const override {
+      last_stream_and_workspace[0] = stream;
+      EmulatedDevices::merge(device, params, stream);
+    }
+    void write_kv(int device, const WriteParams& params, void* stream) const override {
+      last_stream_and_workspace[0] = stream;
+      EmulatedDevices::write_kv(device, params, stream);
+    }
   } devices;
   return devices;
 }

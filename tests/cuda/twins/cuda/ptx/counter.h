@@ -5,7 +5,7 @@
 
 namespace fourstroke::cuda::ptx {
 
-inline void reset_counter(void* counter, void* /*stream*/) { write(static_cast<std::byte*>(counter), 0); }
+inline void reset_counter(void* counter, void* /*stream*/) { st_global(counter, 0); }
 
 inline int atom_add(void* counter, int value) {
   emulator::stall();

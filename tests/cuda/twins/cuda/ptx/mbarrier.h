@@ -1,7 +1,7 @@
 // The twin of src/cuda/ptx/mbarrier.h, after the PTX ISA's section on mbarrier.
 #pragma once
 
-#include "cuda/ptx/thread.h"
+#include "cuda/ptx/memory.h"
 
 namespace fourstroke::cuda::ptx {
 
@@ -45,7 +45,10 @@ inline void mbarrier_init(std::uint32_t barrier, int arrivals) {
 }
 
 inline void fence_proxy_async() {
-  emulator::state<UnpublishedBarriers>().any = emulator::planted("dropped proxy fence");
+  if (emulator::planted("dropped proxy fence")) return;
+  emulator::state<UnpublishedBarriers>().any = false;
+  CopyGroups& groups = CopyGroups::own();
+  for (const std::uint32_t address : std::exchange(groups.waited_for, {})) groups.unfenced->at(address) = false;
 }
 
 /// In every other run, a thread that has handed a buffer on falls behind whoever takes it.

@@ -10,6 +10,13 @@ namespace fourstroke::cuda::ptx {
 
 inline float ex2_approx(float x) { return x < -126 ? 0 : std::exp2(x); }
 
+inline float rcp_approx(float x) { return 1 / x; }
+inline float div_rn(float a, float b) { return a / b; }
+
+inline std::uint32_t bits_of(float value) { return std::bit_cast<std::uint32_t>(value); }
+inline float float_of(std::uint32_t bits) { return std::bit_cast<float>(bits); }
+inline int lowest_bit(std::uint32_t bits) { return std::countr_zero(bits); }
+
 template <DType kType>
 std::uint32_t cvt_x2(float low, float high) {
   constexpr auto kNarrow = kType == DType::float16 ? float_to_float16 : float_to_bfloat16;

@@ -19,6 +19,8 @@ using emulator::block_count;
 using emulator::block_index;
 using emulator::thread_index;
 
+inline std::uint32_t laneid() { return thread_index() % 32; }
+
 inline void syncthreads() {
   if (!emulator::planted("dropped barrier")) emulator::barrier(0, emulator::thread_count());
 }
@@ -54,6 +56,20 @@ template <int kLanes, class T>
 T shfl_idx(T value, int place) {
   return shuffle("shfl.sync.idx", value, thread_index() % 32 / kLanes * kLanes + place % kLanes);
 }
+
+inline void join_votes(std::uint32_t* const* lanes) {
+  std::uint32_t all = 0;
+  for (int lane = 0; lane < 32; ++lane) all |= *lanes[lane] << lane;
+  for (int lane = 0; lane < 32; ++lane) *lanes[lane] = all;
+}
+
+inline std::uint32_t vote_ballot(bool predicate) {
+  std::uint32_t votes = predicate ? 1 : 0;
+  emulator::collective<join_votes>("vote.sync", 32, votes);
+  return votes;
+}
+
+inline bool vote_any(bool predicate) { return vote_ballot(predicate) != 0; }
 
 inline void take_max(int* const* lanes) {
   int max = *lanes[0];

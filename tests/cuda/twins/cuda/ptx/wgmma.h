@@ -8,6 +8,7 @@
 #include <deque>
 #include <vector>
 
+#include "cuda/ptx/memory.h"
 #include "cuda/ptx/mma.h"
 #include "emulator/swizzle.h"
 
@@ -43,9 +44,11 @@ class Products {
   }
 
   /// Eight elements, which must stay as they are until the product ends.
-  const std::uint16_t* read(std::uint32_t address) {
+  const std::uint16_t* read(std::uint32_t low_bits) {
+    const std::uint32_t address = (emulator::kSharedBase & ~0x3FFFFU) + low_bits;
     Read& vector = reads_.emplace_back(Read{address, commits_, {}});
     std::memcpy(vector.elements, emulator::shared(address, 16, 16), 16);
+    if (unfenced_->at(address)) emulator::fault("wgmma reads what cp.async wrote, with no proxy fence after the wait");
     return vector.elements;
   }
 
@@ -91,6 +94,7 @@ class Products {
   std::vector<Loan> loans_;
   std::deque<Read> reads_;  ///< A warp's reads are kept by whichever of its threads came last.
   int commits_ = 0;
+  Unfenced* unfenced_ = &emulator::state<Unfenced>();
 };
 
 template <class Registers>
@@ -128,7 +132,7 @@ struct WideProduct {
       }
     }
     if (!first.b.is_modelled() || (first.a_registers == nullptr && !first.a.is_modelled())) {
-      emulator::fault("a descriptor does not name the 128-byte swizzle");
+      emulator::fault("a descriptor names a layout that is not modelled");
     }
     float left[16][16], right[16][256], product[16][256];
     read_left<kType>(lanes, left);
