@@ -41,11 +41,54 @@ def test_selftest_moves_arrays_with_their_values(dtype):
     np.testing.assert_array_equal(on_cuda.download(tensor), array, strict=True)
 
 
-def test_the_gpu_benchmark_rehearses_on_the_cpu(capsys):
+@pytest.fixture
+def gpu():
     pytest.importorskip("torch")
     import gpu
 
+    return gpu
+
+
+def rows_of(capsys):
+    return {
+        cells[0]: cells[1:] for line in capsys.readouterr().out.splitlines() if (cells := line.strip("| ").split(" | "))
+    }
+
+
+def test_the_gpu_benchmark_rehearses_on_the_cpu(gpu, capsys):
     assert gpu.main(["--rehearse", "--rounds", "1"]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if "| auto |" in line]
-    assert len(rows) == 12
-    assert "0.85 x ceiling" in rows[-2]
+    rows = rows_of(capsys)
+    assert rows["GQA prefill"][-1].startswith("0.9 x flash")
+    assert rows["GQA decode"][-1].startswith("0.88 x ceiling")
+    assert {"GQA decode, int8", "GQA decode, one sequence", "GQA prefill, 16 x 1000 packed", "plan.run"} <= {*rows}
+
+
+def test_each_backend_has_targets_of_its_own(gpu, capsys):
+    assert gpu.main(["--rehearse", "--rounds", "1", "--backend", "cuda:hopper"]) == 0
+    rows = rows_of(capsys)
+    assert rows["GQA prefill"][-1] == "0.95 x cuDNN unmeasured"
+    assert "GQA decode" not in rows
+
+
+@pytest.mark.parametrize("backend", ["cuda", "cuda:hopper"])
+def test_each_backend_plans_all_its_cases(gpu, backend):
+    calls = [gpu.ours(case, backend) for case in gpu.cases(backend, 64)]
+    kernels = {fs.plan(*call.args, **call.keywords).to_dict()["kernel"] for call in calls}
+    assert kernels == ({"prefill", "decode", "latent"} if backend == "cuda" else {"hopper"})
+
+
+def test_a_wrong_result_fails_the_gpu_benchmark(gpu, capsys, monkeypatch):
+    monkeypatch.setattr(
+        fs, "attention", lambda *arrays, right=fs.attention, **options: 1.02 * right(*arrays, **options)
+    )
+    assert gpu.main(["--rehearse", "--once"]) == 1
+    assert sum(cells[0].startswith("WRONG") for cells in rows_of(capsys).values() if cells) == 5
+
+
+def test_instructions_are_counted_round_the_main_loop():
+    import gpu_instructions
+
+    code = ["HMMA.16816 R0", "HMMA.16816 R0", "@P0 BRA 0x40", "MUFU.RCP R1", "FFMA R2", "@P1 BRA 0x10", "EXIT"]
+    kernel = gpu_instructions.Kernel("".join(f"    /*{16 * n:04x}*/  {text} ;\n" for n, text in enumerate(code)))
+    assert sorted(kernel.main_loop(None)) == sorted([*code[1:3], *code[4:6]])
+    assert sorted(kernel.main_loop("MUFU.RCP")) == sorted(code[1:6])

@@ -4,6 +4,7 @@ Without a GPU they run on PyTorch's fake tensors, which object to mixed devices 
 they are also compared with the CPU.
 """
 
+import concurrent.futures
 import functools
 
 import fourstroke as fs
@@ -55,7 +56,7 @@ def kvcache(device):
 
 
 def transformers_layer(device):
-    hf = pytest.importorskip("transformers")
+    hf = pytest.importorskip("transformers", minversion="5.27")
     import fourstroke.transformers  # noqa: F401
 
     mask = hf.AttentionMaskInterface()["fourstroke"](
@@ -105,8 +106,32 @@ class TestOnFakeTensors:
         assert not calls
 
 
+def merged_halves(device):
+    q, k, v = qkv(device)
+    halves = [fs.attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(90), slice(90, None))]
+    return fs.merge(*zip(*halves, strict=True))[0]
+
+
+def written_pages(device):
+    q, k, v = (x[0] for x in qkv(device))
+    codes, scales = (
+        torch.zeros(20, 16, 2, 64, dtype=torch.int8, device=device),
+        torch.zeros(20, 16, 2, 1, device=device),
+    )
+    pools = fs.Quantized(codes, scales, format="int8", role="k", dtype="bfloat16"), v.new_zeros(20, 16, 2, 32)
+    fs.write_kv(k, v, *pools, torch.arange(200, device=device) * 7 % 180)
+    return fs.attention(q[None], *pools, block_table=torch.arange(20, device=device)[None], kv_lens=[180])
+
+
+def on_a_new_thread(device):
+    """Such a thread has no CUDA context."""
+    arrays = qkv(device)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return pool.submit(fs.attention, *arrays).result()
+
+
 @on_a_gpu
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", [*CALLS, merged_halves, written_pages, on_a_new_thread])
 def test_the_gpu_agrees_with_the_cpu(call):
     torch.testing.assert_close(call("cuda").cpu(), call("cpu"), atol=2**-7, rtol=2**-7)
 
@@ -128,3 +153,13 @@ def test_a_graph_follows_the_lengths_on_the_device(backend, queries):
         graph.replay()
         expected = fs.attention(*qkv("cpu", queries, 4096), kv_lens=new)
         torch.testing.assert_close(out.cpu(), expected, atol=2**-8, rtol=2**-7)
+
+
+@on_a_gpu
+def test_cupy_arrays_on_a_stream_of_their_own():
+    cupy = pytest.importorskip("cupy")
+    arrays = [x.numpy() for x in qkv("cpu", 1, 4096, torch.float16)]
+    with cupy.cuda.Stream(non_blocking=True):
+        out = fs.attention(*map(cupy.asarray, arrays), kv_lens=[4096, 77])
+        assert isinstance(out, cupy.ndarray)
+        torch.testing.assert_close(out.get(), fs.attention(*arrays, kv_lens=[4096, 77]), atol=2**-10, rtol=2**-9)
