@@ -78,7 +78,7 @@ finish() {
     # A spill is no reason to lose the run, but it does bear on the figures.
     grep -lsE '[1-9][0-9]* bytes (stack frame|spill)|C75[0-9][0-9]' "$build"/src/cuda/*.o.log |
       sed 's|.*/|WARNING: ptxas reports spills or serialized products in |'
-    grep -hsE '^(\||cuda)' "$logs"/benchmark-*.log
+    grep -hsE '^(\||cuda|$)' "$logs"/benchmark-*.log
     echo && cat "$logs/steps.txt"
     echo "$verdict It took $SECONDS s. The logs are in $folder/logs.tar.gz."
   } >"$logs/summary.txt"
