@@ -32,6 +32,22 @@ class BackendBackwardPlan {
                    Executor& executor) const = 0;
 };
 
+/// The validated tensors of merge().
+struct Parts {
+  std::span<const Heads> outs;
+  std::span<const Table> lses;
+  MutableHeads out;
+  MutableTable lse;
+};
+
+/// Those of write_kv(), for K or for V.
+struct PoolWrite {
+  const char* name;
+  Heads tokens;
+  Output pool;
+  bool fits_scales;
+};
+
 struct Backend {
   BackendInfo info;
   std::string target;  ///< The chip's name for plan().
@@ -50,6 +66,10 @@ struct Backend {
 
   /// Adds to `mass`, [batch, head, key]. It takes the features of the forward pass, and is empty if there is none.
   std::function<void(const Problem&, const Operands&, const MutableTable& mass, Executor&)> key_mass{};
+
+  /// Only for a backend on a device. They queue their work on the stream.
+  std::function<void(const Parts&, int device, void* stream)> merge{};
+  std::function<void(std::span<const PoolWrite>, const Table& slots, int device, void* stream)> write_kv{};
 };
 
 }  // namespace fourstroke
