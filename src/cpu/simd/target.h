@@ -18,9 +18,10 @@
 #endif
 
 #ifdef FOURSTROKE_ISA_FEATURES
-#define FOURSTROKE_ISA_BEGIN                 \
-  FOURSTROKE_ENABLE(FOURSTROKE_ISA_FEATURES) \
-  namespace fourstroke::cpu::FOURSTROKE_ISA {
+// The pragma comes last, because GCC 16 drops whatever follows it within one macro.
+#define FOURSTROKE_ISA_BEGIN                  \
+  namespace fourstroke::cpu::FOURSTROKE_ISA { \
+  FOURSTROKE_ENABLE(FOURSTROKE_ISA_FEATURES)
 #define FOURSTROKE_ISA_END \
   }                        \
   FOURSTROKE_DISABLE
