@@ -26,7 +26,9 @@
 extern "C" {
 #endif
 
-#if defined(__GNUC__)
+#if defined(_WIN32) && defined(FOURSTROKE_EXPORTS)
+#define FOURSTROKE_API __declspec(dllexport)
+#elif defined(__GNUC__)
 #define FOURSTROKE_API __attribute__((visibility("default")))
 #else
 #define FOURSTROKE_API
