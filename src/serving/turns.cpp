@@ -1,11 +1,11 @@
 #include "serving/turns.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <memory>
 #include <set>
 #include <utility>
+
+#include "core/fork.h"
 
 namespace fourstroke::serving {
 namespace {
@@ -46,7 +46,7 @@ bool Turn::conflicts_with(const Turn& other) const {
 }
 
 Turns::Turns(std::function<void()> in_child) : in_child_(std::move(in_child)) {
-  [[maybe_unused]] static const int handlers = pthread_atfork(
+  [[maybe_unused]] static const int handlers = at_fork(
       before_fork, [] { after_fork(false); }, [] { after_fork(true); });
   const std::scoped_lock lock(registry().mutex);
   registry().all.insert(this);
