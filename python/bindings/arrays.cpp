@@ -101,7 +101,7 @@ DType numpy_type(const char* name, nb::handle array) {
 nb::tuple to_tuple(const std::array<int64_t, kMaxRank>& numbers, int count) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(count));
   if (!tuple.is_valid()) throw nb::python_error();
-  for (int n = 0; n < count; ++n) PyTuple_SET_ITEM(tuple.ptr(), n, nb::int_(numbers[n]).release().ptr());
+  for (int n = 0; n < count; ++n) PyTuple_SetItem(tuple.ptr(), n, nb::int_(numbers[n]).release().ptr());
   return tuple;
 }
 

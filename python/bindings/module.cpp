@@ -1,7 +1,10 @@
 // fourstroke._core. Private: the package wraps it, and _core.pyi describes it.
 #include "module.h"
 
+#ifndef _WIN32
+#include <dlfcn.h>
 #include <pthread.h>
+#endif
 
 #include <climits>
 
@@ -43,19 +46,34 @@ nb::dict describe_build() {
   return result;
 }
 
+using SetTerminate = decltype(&std::set_terminate);
+
 /// PyTorch lets go of the GIL in destructors, as when it frees our result. A thread that Python abandons there ends in
-/// std::terminate. Any other cause goes to the handler that was set before.
-void outlive_abandoned_threads() {
-  static const std::terminate_handler earlier = std::get_terminate();
-  std::set_terminate([] {
+/// std::terminate. Any other cause goes to the handler that was set before, of which each `Runtime` has its own.
+template <class Runtime>
+void outlive_abandoned_threads(SetTerminate set_terminate) {
+  static const std::terminate_handler earlier = set_terminate([] {
     if (std::current_exception() == nullptr) sleep_if_abandoned();
     earlier();
   });
 }
 
+void outlive_abandoned_threads() {
+  outlive_abandoned_threads<struct Own>(std::set_terminate);
+#ifdef __linux__
+  // A wheel has its C++ runtime linked in, while PyTorch uses the system's. NumPy has loaded that already.
+  void* runtime = dlopen("libstdc++.so.6", RTLD_LAZY | RTLD_NOLOAD);
+  void* shared = runtime != nullptr ? dlsym(runtime, "_ZSt13set_terminatePFvvE") : nullptr;
+  const auto set_terminate = reinterpret_cast<SetTerminate>(shared);
+  if (shared != nullptr && set_terminate != &std::set_terminate) outlive_abandoned_threads<struct Shared>(set_terminate);
+#endif
+}
+
 void bind_runtime(nb::module_& module) {
   main_thread = nb::cast<unsigned long>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+#ifndef _WIN32
   pthread_atfork(nullptr, nullptr, [] { main_thread = PyThread_get_thread_ident(); });
+#endif
   outlive_abandoned_threads();
   module.attr("version") = FOURSTROKE_VERSION;
   module.attr("c_library") = FOURSTROKE_C_LIBRARY;

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
-#include <unistd.h>
+
+#include <chrono>
+#include <thread>
 
 #include "fourstroke/runtime.h"
 
@@ -15,13 +17,9 @@ inline unsigned long main_thread = 0;
 /// would then touch Python objects without the GIL, or abort the process. So such a thread sleeps until the process
 /// ends, as Python itself has it do from 3.14 on.
 inline void sleep_if_abandoned() {
-#if PY_VERSION_HEX >= 0x030D0000
-  const bool exiting = Py_IsFinalizing() != 0;
-#else
-  const bool exiting = _Py_IsFinalizing() != 0;
-#endif
-  if (!exiting || PyThread_get_thread_ident() == main_thread) return;
-  for (;;) pause();
+  // Python clears this as it begins to end threads. Py_IsFinalizing() joins the stable ABI only in 3.13.
+  if (Py_IsInitialized() != 0 || PyThread_get_thread_ident() == main_thread) return;
+  for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
 /// For a call that may have to take the GIL anew, which any Python code may.
