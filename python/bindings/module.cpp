@@ -65,7 +65,8 @@ void outlive_abandoned_threads() {
   void* runtime = dlopen("libstdc++.so.6", RTLD_LAZY | RTLD_NOLOAD);
   void* shared = runtime != nullptr ? dlsym(runtime, "_ZSt13set_terminatePFvvE") : nullptr;
   const auto set_terminate = reinterpret_cast<SetTerminate>(shared);
-  if (shared != nullptr && set_terminate != &std::set_terminate) outlive_abandoned_threads<struct Shared>(set_terminate);
+  if (shared == nullptr || set_terminate == &std::set_terminate) return;
+  outlive_abandoned_threads<struct Shared>(set_terminate);
 #endif
 }
 
