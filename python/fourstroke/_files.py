@@ -23,7 +23,7 @@ def replacing(path: Path) -> Iterator[Path]:
         mode = (target if target.exists() else scratch).stat().st_mode
         scratch.unlink()  # It was only a trial. If the work is killed outright, nothing stays.
         yield scratch
-        with scratch.open("rb") as written:
+        with scratch.open("rb+") as written:  # Windows flushes only a file that is open for writing.
             os.fsync(written.fileno())
         scratch.chmod(mode)  # A writer may have put a private file of its own in the scratch file's place.
         scratch.replace(target)

@@ -3,6 +3,8 @@
 import argparse
 import os
 import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,7 +23,12 @@ def execute(args: argparse.Namespace) -> int:
     """The program takes this process over, so its signals, errors and exit code are its own."""
     command = _command(args)
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    os.execve(command[0], command, os.environ | {"PYTHONPATH": path, "FOURSTROKE_EXEC_PROCESS": str(os.getpid())})
+    environment = os.environ | {"PYTHONPATH": path}
+    if sys.platform == "win32":
+        # There, no program can take a process over. Ctrl-C reaches the child too, which decides what it means.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        return subprocess.call(command, env=environment | {"FOURSTROKE_EXEC_PROCESS": "next"})
+    os.execve(command[0], command, environment | {"FOURSTROKE_EXEC_PROCESS": str(os.getpid())})
 
 
 def _command(args: argparse.Namespace) -> list[str]:

@@ -44,7 +44,8 @@ def duration(seconds: float) -> str:
 @contextlib.contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
     """Left alone, these signals end the process without running any `finally`."""
-    fatal = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    known = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
+    fatal = [number for number in known if signal.getsignal(number) is signal.SIG_DFL]
     with contextlib.ExitStack() as stack:
         for number in fatal if threading.current_thread() is threading.main_thread() else ():
             signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import sys
 from typing import Any, NamedTuple
 
 import fourstroke as fs
@@ -147,7 +148,8 @@ def check_runnable(sizes: Shape, options: dict[str, Any]) -> None:
     """Refuses a bad problem before its data is made."""
     q, k, v = sizes.placeholders()
     needed = q.nbytes + k.nbytes + (0 if sizes.v_in_k else v.nbytes) + q[..., :1].nbytes * sizes.v_head_dim
-    if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    # Windows promises no memory that it lacks, so there the allocation itself fails.
+    if sys.platform != "win32" and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise ValueError(f"q, k, v and the result need {needed / 1e9:.0f} GB; this machine has {memory / 1e9:.0f} GB")
     fs.plan(q, k, v, **options)
 

@@ -100,12 +100,16 @@ def _report_when_terminated() -> None:
         _report()
         signal.raise_signal(signal.SIGTERM)
 
+    if sys.platform == "win32":
+        return  # A process that is terminated there gets no signal.
     if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, report_and_end)
         os.register_at_fork(after_in_child=let_it_kill)
 
 
 def _start() -> None:
+    if os.environ.get("FOURSTROKE_EXEC_PROCESS") == "next":  # On Windows, the command cannot know the program's number.
+        os.environ["FOURSTROKE_EXEC_PROCESS"] = str(_PROCESS)
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
     if importlib.util.find_spec("fourstroke"):  # A child may run in another environment.
