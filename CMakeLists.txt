@@ -1,7 +1,15 @@
 cmake_minimum_required(VERSION 3.22)
 project(fourstroke VERSION 0.1.0 LANGUAGES CXX)
 
-find_package(OpenMP QUIET COMPONENTS CXX)
+# The kernels use GNU's vector extensions. On Windows, GCC does not align the stack for AVX.
+if(MSVC OR (WIN32 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "On Windows, Fourstroke needs Clang with its GNU command line. docs/install.md says how to get it")
+endif()
+
+# On macOS and Windows, PyTorch brings an OpenMP runtime that stops the process if it meets a second one.
+if(NOT APPLE AND NOT WIN32)
+  find_package(OpenMP QUIET COMPONENTS CXX)
+endif()
 option(FOURSTROKE_OPENMP "Run on OpenMP's threads by default, and not on a pool of our own" ${OpenMP_CXX_FOUND})
 option(FOURSTROKE_ASCEND "Build the Ascend planner, kernel, model and tools" ON)
 option(FOURSTROKE_PYTHON "Build the Python module" OFF)

@@ -31,7 +31,10 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """Until it is set: OpenMP's thread count, which PyTorch shares, capped by the container's CPU quota."""
+    """Until it is set: OpenMP's thread count, which PyTorch shares, capped by the container's CPU quota.
+
+    On Windows and macOS: OMP_NUM_THREADS, or else the number of CPUs.
+    """
     return _core.get_num_threads()
 
 

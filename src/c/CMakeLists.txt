@@ -15,7 +15,11 @@ target_include_directories(fourstroke_c INTERFACE
 set_target_properties(fourstroke_c PROPERTIES SOVERSION 1 EXPORT_NAME c)
 
 # Hidden visibility is not enough: the standard library's templates would still be exported.
-if(APPLE)
+if(WIN32)
+  target_compile_definitions(fourstroke_c_objects PRIVATE FOURSTROKE_EXPORTS)
+  # Microsoft's linker looks for these names, and MinGW's takes them too.
+  set_target_properties(fourstroke_c PROPERTIES PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
+elseif(APPLE)
   target_link_options(fourstroke_c PRIVATE "LINKER:-exported_symbol,_fourstroke_*")
 else()
   set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

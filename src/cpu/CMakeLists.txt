@@ -1,3 +1,13 @@
+if(WIN32)
+  target_sources(fourstroke PRIVATE os/windows.cpp)
+elseif(APPLE)
+  target_sources(fourstroke PRIVATE os/macos.cpp)
+elseif(CMAKE_SYSTEM_NAME MATCHES "Linux|Android")
+  target_sources(fourstroke PRIVATE os/linux.cpp)
+else()
+  target_sources(fourstroke PRIVATE os/other.cpp)
+endif()
+
 # Compiles a target's kernels into the namespace `name`, on the vectors of `isa`. See simd/target.h.
 function(fourstroke_name_isa target isa name)
   string(REGEX REPLACE "_.*" "" header ${isa})
@@ -60,4 +70,5 @@ fourstroke_add_kernels(dot_kernel.cpp ${dot_isas})
 fourstroke_add_kernels(bfloat16_kernel.cpp ${bfloat16_isas})
 # Only CPUs without AVX2 take the portable path, and -O3 would double its compile time. The other paths need that level:
 # at -O2, GCC spills in decode's main loop.
-fourstroke_optimize(fourstroke_portable -O2 -ftree-vectorize -fvect-cost-model=dynamic -fpeel-loops)
+fourstroke_optimize(fourstroke_portable -O2 -ftree-vectorize
+  $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic -fpeel-loops>)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 
 namespace fourstroke::cpu {
 
@@ -16,7 +15,7 @@ struct Hardware {
   bool avx512 = false;    ///< F, BW, DQ and VL, with all of `avx2`.
   bool avx512_vnni = false;
   bool avx512_bf16 = false;
-  bool amx = false;  ///< AMX-TILE and AMX-BF16, with `avx512`. See acquire_amx().
+  bool amx = false;  ///< AMX-TILE and AMX-BF16, with `avx512`. See os::acquire_amx().
   bool neon = false;
   bool neon_dot = false;
   bool neon_bf16 = false;
@@ -25,12 +24,5 @@ struct Hardware {
 };
 
 const Hardware& hardware();
-
-/// Asks Linux for AMX's registers, and throws if it refuses. Call it only when they are about to be used: from then on,
-/// the whole process needs larger signal stacks. A forked child keeps the right.
-void acquire_amx();
-
-/// The size of the data cache at `level` in one CPU's `cache` folder of sysfs, or 0.
-int64_t cache_bytes_in(const std::filesystem::path& folder, int level);
 
 }  // namespace fourstroke::cpu

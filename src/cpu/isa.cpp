@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "cpu/hardware.h"
+#include "cpu/os/os.h"
 #include "cpu/tunings.h"
 
 namespace fourstroke::cpu {
@@ -63,7 +64,7 @@ std::span<const Isa> isas() {
   static const Isa table[] = {
 #if defined(__x86_64__)
     {"amx", "run only on a model of its instructions", avx512_kernels(), hardware().amx, &amx::kBfloat16Kernels, true,
-     acquire_amx},
+     os::acquire_amx},
     // Intel's cores are reported to do less with this instruction than with float32 FMAs; AMD's do twice as much.
     {"avx512_bf16", kOnHardware, avx512_kernels(), hardware().avx512_bf16, &avx512_bf16::kBfloat16Kernels,
      hardware().vendor != Vendor::amd},

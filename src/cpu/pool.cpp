@@ -1,16 +1,16 @@
 #include "cpu/pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
+#include <exception>
 #include <new>
 #include <optional>
 #include <thread>
 #include <utility>
 
+#include "core/fork.h"
+#include "cpu/os/os.h"
 #include "cpu/wakeup.h"
 
 namespace fourstroke::cpu {
@@ -20,15 +20,7 @@ thread_local bool inside_pool_job = false;
 
 // A forked child inherits the helpers but not their threads. It tells them from its own by this count.
 std::atomic<int> forks = 0;
-[[maybe_unused]] const int fork_counter = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-
-int allowed_cpus() {
-#ifdef __linux__
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
-#endif
-  return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
-}
+[[maybe_unused]] const int fork_counter = at_fork(nullptr, nullptr, [] { ++forks; });
 
 std::optional<int> count_in_variable(const char* name) {
   const char* text = std::getenv(name);
@@ -47,14 +39,18 @@ class alignas(128) Pool::Helper {
 
   /// Whether it has a thread afterwards.
   bool start_thread() {
-    running_ = running_ || pthread_create(&thread_, nullptr, serve, this) == 0;
-    return running_;
+    try {
+      if (!thread_.joinable()) thread_ = std::thread([this] { serve(); });
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
   }
 
   void end_thread() {
-    if (!std::exchange(running_, false)) return;
+    if (!thread_.joinable()) return;
     offer(nullptr, nullptr, 0);
-    pthread_join(thread_, nullptr);
+    thread_.join();
   }
 
   void offer(Job job, void* context, int worker) {
@@ -71,20 +67,17 @@ class alignas(128) Pool::Helper {
   Helper* next_in_run = nullptr;
 
  private:
-  static void* serve(void* helper) {
-    Helper& self = *static_cast<Helper*>(helper);
+  void serve() {
     inside_pool_job = true;
-    for (self.offered_.take(); self.job_ != nullptr; self.offered_.take()) {
-      self.job_(self.context_, self.worker_);
-      self.finished_.post();
+    for (offered_.take(); job_ != nullptr; offered_.take()) {
+      job_(context_, worker_);
+      finished_.post();
     }
-    return nullptr;
   }
 
   const int born_after_forks_ = forks;
   std::atomic<bool> borrowed_ = false;
-  bool running_ = false;
-  pthread_t thread_{};
+  std::thread thread_;
   Job job_ = nullptr;
   void* context_ = nullptr;
   int worker_ = 0;
@@ -148,15 +141,16 @@ void Pool::end_idle_threads() {
 
 Pool& shared_pool() {
   // The pool itself is never destroyed: during exit, another thread or a destructor may still be making a call.
-  static Pool& pool = *new Pool;
-  static const struct AtExit {
-    ~AtExit() { pool.end_idle_threads(); }
-  } at_exit;
+  static Pool& pool = []() -> Pool& {
+    os::before_unloading([] { shared_pool().end_idle_threads(); });
+    return *new Pool;
+  }();
   return pool;
 }
 
 int threads_without_openmp() {
-  return std::min(count_in_variable("OMP_NUM_THREADS").value_or(allowed_cpus()),
+  const int cpus = os::allowed_cpus().value_or(std::max(static_cast<int>(std::thread::hardware_concurrency()), 1));
+  return std::min(count_in_variable("OMP_NUM_THREADS").value_or(cpus),
                   count_in_variable("OMP_THREAD_LIMIT").value_or(INT_MAX));
 }
 

@@ -32,7 +32,8 @@ class Pool final : public Executor {
   std::atomic<Helper*> first_ = nullptr;  ///< The list only grows, so it needs no lock.
 };
 
-/// The pool of the whole process. Its threads end when the process exits or the library is unloaded.
+/// The pool of the whole process. Its threads end when the process exits or the library is unloaded, which Windows
+/// is told not to do.
 Pool& shared_pool();
 
 /// The CPUs that this thread may run on, unless OMP_NUM_THREADS names a count; at most OMP_THREAD_LIMIT.

@@ -1,9 +1,11 @@
 // The default executor. OpenMP is what PyTorch uses too, so inside it there is one pool, not two that fight. A build
 // without OpenMP takes the pool of pool.h.
 #ifdef FOURSTROKE_OPENMP
-#include <dlfcn.h>
 #include <omp.h>
+#ifndef KMP_VERSION_MAJOR
+#include <dlfcn.h>
 #include <pthread.h>
+#endif
 #endif
 
 #include "core/checks.h"

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "cpu/hardware.h"
+#include "cpu/os/linux.h"
 
 namespace fourstroke::test {
 namespace {
@@ -20,15 +21,16 @@ TEST(CpuHardware, CacheSizesInSysfsAreThoseOfTheDataCaches) {
     std::ofstream(cache / "type") << caches[index][1] << '\n';
     std::ofstream(cache / "size") << caches[index][2] << '\n';
   }
-  EXPECT_EQ(cpu::cache_bytes_in(folder, 1), 48 << 10);
-  EXPECT_EQ(cpu::cache_bytes_in(folder, 2), 2 << 20);
-  EXPECT_EQ(cpu::cache_bytes_in(folder, 3), 0);
+  EXPECT_EQ(cpu::os::cache_bytes_in(folder, 1), 48 << 10);
+  EXPECT_EQ(cpu::os::cache_bytes_in(folder, 2), 2 << 20);
+  EXPECT_EQ(cpu::os::cache_bytes_in(folder, 3), 0);
   std::filesystem::remove_all(folder);
-  EXPECT_EQ(cpu::cache_bytes_in(folder, 1), 0);
+  EXPECT_EQ(cpu::os::cache_bytes_in(folder, 1), 0);
 }
 
 TEST(CpuHardware, CacheSizesAreInBytes) {
-  if (cpu::cache_bytes_in("/sys/devices/system/cpu/cpu0/cache", 2) == 0) GTEST_SKIP() << "this system hides its caches";
+  if (cpu::os::cache_bytes_in("/sys/devices/system/cpu/cpu0/cache", 2) == 0)
+    GTEST_SKIP() << "this system hides its caches";
   const cpu::Hardware& cpu = cpu::hardware();
   EXPECT_GE(cpu.l1d_bytes, 8 << 10);
   EXPECT_LE(cpu.l1d_bytes, 256 << 10);
