@@ -8,7 +8,8 @@ if(NOT GTest_FOUND)
   set(INSTALL_GTEST OFF CACHE BOOL "")
   FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 GIT_SHALLOW ON)
   FetchContent_MakeAvailable(googletest)
-  target_compile_options(gtest PRIVATE -O0)
+  # Its warnings are not ours to mend, and newer compilers find some.
+  target_compile_options(gtest PRIVATE -O0 -w)
 endif()
 
 # Tests spend their time in the library, so their own code is optimized no further than `level`.
@@ -24,6 +25,9 @@ foreach(target IN LISTS FOURSTROKE_UNOPTIMIZED)
 endforeach()
 
 add_subdirectory(cpp)
+if(WIN32 OR APPLE)
+  return()
+endif()
 add_subdirectory(fuzz)
 add_subdirectory(lint)
 

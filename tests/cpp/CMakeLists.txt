@@ -3,6 +3,9 @@
 add_library(fourstroke_test_support OBJECT
   support/array.cpp support/codes.cpp support/features.cpp support/harness.cpp support/inputs.cpp
   support/scenario.cpp support/subject.cpp)
+# <windows.h> would spill its macros into the other files.
+target_sources(fourstroke_test_support PRIVATE support/pages.cpp)
+set_source_files_properties(support/pages.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(fourstroke_test_support PUBLIC .)
 target_link_libraries(fourstroke_test_support PUBLIC fourstroke GTest::gtest)
 fourstroke_test_code(fourstroke_test_support -O2)
@@ -18,12 +21,22 @@ target_link_libraries(fourstroke_conformance PUBLIC fourstroke_test_support)
 fourstroke_test_code(fourstroke_conformance -O0)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+# Several of the others fork, or read /proc.
+if(WIN32 OR APPLE)
+  set(sources arguments backward bfloat16 c_interface cache_threads concurrency formats integer_decode merge quantized
+              random serving support_matrix team)
+  list(TRANSFORM sources APPEND _test.cpp)
+endif()
 add_executable(fourstroke_tests ${sources} support/allocations.cpp)
 target_link_libraries(fourstroke_tests PRIVATE
   fourstroke_c_objects fourstroke_conformance fourstroke_test_support GTest::gtest_main)
 target_compile_definitions(fourstroke_tests PRIVATE FOURSTROKE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 fourstroke_test_code(fourstroke_tests -O0)
 add_test(NAME cpp COMMAND fourstroke_tests --gtest_brief=1)
+if(WIN32 OR APPLE)
+  add_subdirectory(ports)
+  return()
+endif()
 
 if(FOURSTROKE_BFLOAT16_ISAS AND CMAKE_BUILD_TYPE STREQUAL "Release")
   set(isas ${FOURSTROKE_BFLOAT16_ISAS})

@@ -146,9 +146,14 @@ TEST(Bfloat16, SumsDoNotDependOnWhereATaskBegins) {
 }
 
 TEST(Bfloat16, ARefusalOfTheTilesIsAnErrorEachTime) {
+#ifdef __linux__
+  const char* refusal = "Linux does not let";
+#else
+  const char* refusal = "AMX needs Linux";
+#endif
   for (const cpu::Isa& isa : cpu::isas()) {
     if (std::string_view(isa.name) != "amx" || isa.supported) continue;
-    for (int attempt = 0; attempt < 2; ++attempt) EXPECT_TRUE(error_of(isa.acquire).starts_with("Linux does not let"));
+    for (int attempt = 0; attempt < 2; ++attempt) EXPECT_TRUE(error_of(isa.acquire).starts_with(refusal));
   }
 }
 

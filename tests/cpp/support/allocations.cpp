@@ -1,8 +1,13 @@
 // Replaces the global allocation functions.
 #include "support/allocations.h"
 
+#ifdef __APPLE__
+#include <malloc/malloc.h>
+#else
 #include <malloc.h>
+#endif
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <exception>
@@ -18,13 +23,30 @@ constexpr std::int64_t kNever = std::numeric_limits<std::int64_t>::max();
 std::atomic<std::int64_t> allocation_count = 0, failing_allocation = kNever;
 std::atomic<std::int64_t> held_bytes = 0, most_held_bytes = 0, allowed_bytes = kNever;
 
+#ifdef _WIN32
+void* system_allocate(std::size_t bytes, std::size_t alignment) { return _aligned_malloc(bytes, alignment); }
+void system_free(void* memory) { _aligned_free(memory); }
+std::size_t usable_bytes(void* memory) { return memory != nullptr ? _aligned_msize(memory, sizeof memory, 0) : 0; }
+#else
+void* system_allocate(std::size_t bytes, std::size_t alignment) {
+  void* memory = nullptr;
+  return posix_memalign(&memory, alignment, bytes) == 0 ? memory : nullptr;
+}
+void system_free(void* memory) { std::free(memory); }
+#ifdef __APPLE__
+std::size_t usable_bytes(void* memory) { return malloc_size(memory); }
+#else
+std::size_t usable_bytes(void* memory) { return malloc_usable_size(memory); }
+#endif
+#endif
+
 void* obtain(std::size_t bytes, std::size_t alignment) noexcept {
   // From the failing one on, all fail: some callers, such as std::stable_sort, would get past a single failure.
   if (allocation_count++ >= failing_allocation) return nullptr;
   if (bytes > static_cast<std::size_t>(std::max<std::int64_t>(allowed_bytes - held_bytes, 0))) return nullptr;
-  void* memory = nullptr;
-  if (posix_memalign(&memory, alignment, std::max<std::size_t>(bytes, 1)) != 0) return nullptr;
-  const std::int64_t held = held_bytes += static_cast<std::int64_t>(malloc_usable_size(memory));
+  void* memory = system_allocate(std::max<std::size_t>(bytes, 1), alignment);
+  if (memory == nullptr) return nullptr;
+  const std::int64_t held = held_bytes += static_cast<std::int64_t>(usable_bytes(memory));
   if (held > most_held_bytes) most_held_bytes = held;
   return memory;
 }
@@ -35,8 +57,8 @@ void* obtain_or_throw(std::size_t bytes, std::size_t alignment) {
 }
 
 [[gnu::noinline]] void give_back(void* memory) noexcept {
-  held_bytes -= static_cast<std::int64_t>(malloc_usable_size(memory));
-  std::free(memory);
+  held_bytes -= static_cast<std::int64_t>(usable_bytes(memory));
+  system_free(memory);
 }
 
 void on_new_thread(const std::function<void()>& call) {

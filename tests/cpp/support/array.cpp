@@ -1,24 +1,11 @@
 #include "support/array.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <cerrno>
 #include <numeric>
-#include <system_error>
 
 #include "support/random.h"
 
 namespace fourstroke::test {
 namespace {
-
-void protect(void* first, int64_t bytes, int access) {
-  if (bytes == 0) return;  // Linux takes an empty range, but QEMU does not.
-  const auto lead = static_cast<int64_t>(reinterpret_cast<std::uintptr_t>(first) % page_bytes());
-  if (mprotect(static_cast<std::byte*>(first) - lead, round_up(lead + bytes, page_bytes()), access) != 0) {
-    throw std::system_error(errno, std::generic_category(), "mprotect");
-  }
-}
 
 bool all_poison(std::span<const std::byte> bytes) {
   return std::count(bytes.begin(), bytes.end(), kPoison) == std::ssize(bytes);
@@ -40,17 +27,6 @@ void scramble_strides(MutableTensor& tensor, Random& random) {
 }
 
 }  // namespace
-
-int64_t page_bytes() { return sysconf(_SC_PAGESIZE); }
-
-std::shared_ptr<std::byte> reserve(int64_t bytes) {
-  void* first = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (first == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
-  return {static_cast<std::byte*>(first), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
-}
-
-void allow(void* first, int64_t bytes) { protect(first, bytes, PROT_READ | PROT_WRITE); }
-void forbid(void* first, int64_t bytes) { protect(first, bytes, PROT_NONE); }
 
 GuardedBytes::GuardedBytes(int64_t size, bool guard_front) {
   const int64_t open = round_up(size, page_bytes());
