@@ -10,7 +10,6 @@ CLANG ?= clang++
 # libFuzzer's flags. Add a folder to keep a corpus in it.
 FUZZ ?= -seed=$(CHECK_SEED) -runs=3000
 GOOGLETEST_SOURCE ?= /usr/src/googletest
-TORCH_PYTHONS ?= build/torch-2.4/bin/python build/torch-2.16/bin/python
 # Only `make test-cuda` waits for nvcc, unless this is AUTO or ON. Without one on PATH, NVIDIA's comes from PyPI.
 export FOURSTROKE_CUDA ?= OFF
 NVCC ?= $(or $(shell command -v nvcc),$(CURDIR)/build/nvcc/nvidia/cu13/bin/nvcc)
@@ -25,6 +24,7 @@ export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 # ONNX Runtime, a rival in the benchmark, would otherwise try to report on its use.
 export ORT_DISABLE_TELEMETRY := 1
 
+BUILD_TOOLS := 'scikit-build-core>=1.0' 'nanobind>=3.0' 'apache-tvm-ffi>=0.1.5' cmake ninja
 # pip builds here and the C++ tests join it, so the library is compiled once.
 RELEASE := build/release
 INSTALL := $(BIN)/pip install --no-build-isolation --no-compile -Cbuild-dir=$(RELEASE)
@@ -51,19 +51,20 @@ EACH_KERNEL := Dispatch.*:*.MatchTheReference*:Backward.MatchesTheReference:Merg
 NEON_TESTS := -L $(AARCH64_SYSROOT) build/aarch64/tests/cpp/fourstroke_tests --gtest_brief=1
 
 .PHONY: demo test test-cpp test-python tools cpp-tests microbench bench-boundary lint lint-cpp lint-python sanitize \
-        soak sanitize-threads fuzz configure-sanitize emulate emulate-neon emulate-old-x86 test-install test-cuda nvcc clean \
+        soak sanitize-threads fuzz configure-sanitize emulate emulate-neon emulate-old-x86 test-cuda nvcc clean \
         model-sweep
 
 demo: .venv/.package
 	$(BIN)/fourstroke run
 
 test: test-cpp test-python
+	@$(BIN)/python tests/skipped.py build/pytest.xml
 
 test-cpp: cpp-tests
 	$(CTEST) $(RELEASE)
 
 test-python: .venv/.package-$(EXTRAS)
-	$(BIN)/pytest
+	$(BIN)/pytest --junit-xml=build/pytest.xml
 
 # The emulator's tests are part of test-cpp. This adds what needs nvcc.
 test-cuda: cpp-tests nvcc $(CUTLASS)
@@ -80,19 +81,11 @@ $(CURDIR)/build/cutlass/%: | .venv/.tools
 $(CURDIR)/build/nvcc/%: | .venv/.tools
 	$(BIN)/pip install --quiet --no-compile --target build/nvcc 'cuda-toolkit[nvcc,cudart,cccl]==13.0.*'
 
-test-install: $(TORCH_PYTHONS)
-	PYTHON=$(PYTHON) tests/install.sh $(abspath $^)
-
-build/torch-%/bin/python:
-	$(PYTHON) -m venv build/torch-$*
-	$@ -m pip install --quiet --no-compile 'torch==$*.*' pytest hypothesis numpy ml_dtypes safetensors rich || \
-	  { rm -rf build/torch-$*; exit 1; }
-
 tools: .venv/.tools
 
 .venv/.tools: Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet 'pip>=23.1' 'scikit-build-core>=1.0' 'nanobind>=3.0' 'apache-tvm-ffi>=0.1.5' cmake ninja
+	$(BIN)/pip install --quiet 'pip>=23.1' $(BUILD_TOOLS)
 	touch $@
 
 .venv/.package: .venv/.tools $(SOURCES)
@@ -184,7 +177,7 @@ emulate-old-x86: cpp-tests
 	$(call seeds,2) \
 	  qemu-x86_64 -cpu Nehalem $(RELEASE)/tests/cpp/fourstroke_tests --gtest_brief=1 --gtest_filter='$(EACH_KERNEL)'
 
-include integrations/ggml/targets.mk integrations/onnxruntime/targets.mk
+include integrations/ggml/targets.mk integrations/onnxruntime/targets.mk packaging/targets.mk
 
 clean:
 	rm -rf build .venv

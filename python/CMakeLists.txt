@@ -1,4 +1,4 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
@@ -14,13 +14,13 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 # At nanobind's usual -Os, copying and clearing the views would take a tenth of a tiny call.
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE NB_DOMAIN fourstroke ${sources})
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOSTRIP NOMINSIZE NB_DOMAIN fourstroke ${sources})
 fourstroke_optimize(_core -O2)
 target_include_directories(_core SYSTEM PRIVATE ${FOURSTROKE_DLPACK_INCLUDE})
 fourstroke_internal(_core)
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) # nanobind's headers are parsed once
 target_compile_definitions(_core PRIVATE FOURSTROKE_VERSION="${PROJECT_VERSION}"
-  FOURSTROKE_C_LIBRARY="$<TARGET_SONAME_FILE_NAME:fourstroke_c>")
+  FOURSTROKE_C_LIBRARY="$<TARGET_FILE_NAME:fourstroke_c>")
 target_link_libraries(_core PRIVATE fourstroke)
 install(TARGETS _core LIBRARY DESTINATION fourstroke)
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Installs the last commit in three ways, each in a clean environment outside the checkout. Then tests its one wheel
-# under each interpreter given as an argument, which must have PyTorch, pytest, hypothesis and our dependencies.
+# Installs the wheels in dist/, and the last commit as an sdist and from git, each in a clean environment outside the
+# checkout. WHEEL_PYTHONS names the interpreters that get a wheel. Each argument is one more, which must have PyTorch,
+# pytest, hypothesis and our dependencies.
 set -euo pipefail
 unset PYTHONPATH
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
@@ -20,31 +21,49 @@ END
   export CMAKE_CXX_COMPILER_LAUNCHER=$work/cached SKBUILD_BUILD_DIR=build
 fi
 
-installs() {
-  echo "== $1, without PyTorch"
-  "$python" -m venv "$1"
-  "$1/bin/pip" install --quiet --no-compile "$2"
-  "$1/bin/python" -c 'import importlib.util; assert importlib.util.find_spec("torch") is None'
-  "$1/bin/fourstroke" info
-  "$1/bin/fourstroke" run
+# The wheel that the interpreter $1 takes.
+wheel_for() {
+  local tag version
+  tag=$("$1" -c 'import sys; print("cp311" if sys.version_info < (3, 12) else "abi3")')
+  version=$(sed -n 's/^version = "\(.*\)"/\1/p' "$checkout/pyproject.toml")
+  ls "$checkout"/dist/fourstroke-"$version"-*-"$tag"-manylinux*.whl
 }
 
-"$python" -m venv tools
-tools/bin/pip install --quiet --no-compile build auditwheel patchelf
+# Installs $2 with the interpreter $1, and runs the command. Any further arguments change their environment.
+installs() {
+  rm -rf fresh
+  "$1" -m venv fresh
+  local TIMEFORMAT="== installing and running took %0R s"
+  time {
+    env "${@:3}" fresh/bin/pip install --quiet --no-cache-dir --disable-pip-version-check "$2"
+    env "${@:3}" fresh/bin/fourstroke run
+  }
+  fresh/bin/python -c 'import importlib.util; assert importlib.util.find_spec("torch") is None'
+  fresh/bin/fourstroke info
+}
+
 git clone --quiet "$checkout" source
-tools/bin/python -m build --sdist --outdir dist source >/dev/null
-# The wheel is made as cibuildwheel makes it, but for this system's C library.
-tools/bin/pip wheel --quiet --no-deps --wheel-dir unrepaired -Ccmake.define.FOURSTROKE_BUNDLE_OPENMP=ON ./source
-PATH=$work/tools/bin:$PATH auditwheel repair --wheel-dir dist unrepaired/*.whl
 
-installs wheel dist/*.whl
-installs sdist dist/*.tar.gz
-installs git "git+file://$checkout"
+for interpreter in $WHEEL_PYTHONS; do
+  echo "== the wheel, on $("$interpreter" --version), with no compiler on PATH"
+  installs "$interpreter" "$(wheel_for "$interpreter")" PATH="$work/fresh/bin"
+  fresh/bin/pip install --quiet --no-compile --disable-pip-version-check pytest
+  fresh/bin/pytest --quiet source/tests/python/test_{package,c_library}.py
+done
 
-tools/bin/pip install --quiet --no-deps --target site dist/*.whl
 for interpreter in "$@"; do
   echo "== the wheel, with PyTorch $("$interpreter" -c 'from importlib.metadata import version; print(version("torch"))')"
+  rm -rf site
+  "$python" -m zipfile --extract "$(wheel_for "$interpreter")" site
   PYTHONPATH=$work/site "$interpreter" -m pytest --quiet \
-    source/tests/python/test_{runtime,flash_attn*,distributed}.py
+    source/tests/python/test_{runtime,process,flash_attn*,distributed}.py
 done
+
+"$python" -m venv tools
+tools/bin/pip install --quiet --no-compile --disable-pip-version-check build
+tools/bin/python -m build --sdist --outdir dist source >/dev/null
+echo "== the sdist"
+installs "$python" dist/*.tar.gz
+echo "== the git URL"
+installs "$python" "git+file://$checkout"
 echo "== all installations work"

@@ -17,7 +17,7 @@ from fourstroke._tools.cli import selftest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MAKEFILES = [ROOT / "Makefile", *ROOT.glob("integrations/*/targets.mk")]
+MAKEFILES = [ROOT / "Makefile", ROOT / "packaging/targets.mk", *ROOT.glob("integrations/*/targets.mk")]
 NEEDS = ("build", "download", "gpu", "minutes", "npu")
 #: Excerpts and output, which are no programs.
 SHOWN = ("cmake", "cpp", "text")

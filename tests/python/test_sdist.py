@@ -9,7 +9,7 @@ import pytest
 backend = pytest.importorskip("scikit_build_core.build")
 
 ROOT = Path(__file__).parents[2]
-SOURCE_FOLDERS = ("cmake", "include", "src", "python", "tests", "bench")
+SOURCE_FOLDERS = ("cmake", "include", "src", "notices", "packaging", "python", "tests", "bench")
 STRAY = (
     "out.safetensors",
     "build/CMakeCache.txt",
