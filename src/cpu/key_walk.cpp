@@ -71,7 +71,7 @@ void KeyWalk::choose_keys() {
     chosen = {task_.planned.sequence, queries_.begin, sort_indices()};
   }
   chosen_ = chosen.keys.data();
-  remaining_.end = std::min(remaining_.end, std::ssize(chosen.keys));
+  remaining_.end = std::min<int64_t>(remaining_.end, std::ssize(chosen.keys));
 }
 
 Range KeyWalk::next_visible() {

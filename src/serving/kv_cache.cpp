@@ -100,7 +100,7 @@ struct KVCache::State {
       // which a sequence starts at its first_page, and the width is only nominal. A view never steps along an axis of
       // one, so the width is at least two if the list is.
       const int64_t columns = std::max<int64_t>(ceil_div(longest, state.config.page_size), 2);
-      Tensor row(pages.data(), DType::int32, {std::ssize(ids), std::min(columns, std::ssize(pages))});
+      Tensor row(pages.data(), DType::int32, {std::ssize(ids), std::min<int64_t>(columns, std::ssize(pages))});
       row.strides[0] = 0;
       options.block_table = row;
       options.kv_lens = Tensor(lengths.data(), DType::int64, {std::ssize(ids)});
