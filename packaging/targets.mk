@@ -2,7 +2,7 @@
 TOOLS := $(CURDIR)/build/tools
 MAMBA = rm -rf $(@D) && micromamba create --quiet --yes --override-channels -c conda-forge --prefix $(@D)
 
-.PHONY: wheel test-install windows test-windows test-windows-wheel macos lint-workflows
+.PHONY: wheel test-install windows test-windows windows-wheel test-windows-wheel macos lint-workflows
 
 # ---- Linux ----
 
@@ -53,7 +53,7 @@ $(TOOLS)/python-3.%/.done:
 
 ZIG_VERSION := 0.17.*
 ZIG := $(TOOLS)/zig/ziglang/zig
-windows macos: export ZIG_GLOBAL_CACHE_DIR := $(TOOLS)/zig-cache
+windows windows-wheel macos: export ZIG_GLOBAL_CACHE_DIR := $(TOOLS)/zig-cache
 # Takes the folder and Zig's name for the system.
 cross_build = $(CONFIGURE) -B build/$1 --toolchain $(CURDIR)/packaging/zig.cmake -DZIG=$(ZIG) -DZIG_TARGET=$2 \
   $(if $(wildcard $(GOOGLETEST_SOURCE)),-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(GOOGLETEST_SOURCE))
@@ -70,27 +70,44 @@ windows: $(ZIG) | .venv/.tools
 test-windows: windows $(filter $(TOOLS)/%,$(WINE))
 	$(IN_WINE) $(CTEST) build/windows
 
-# Windows's own Python, pip, CMake and Zig build the wheel here, as they do in the release workflow.
-WINDOWS_PYTHON := $(IN_WINE) $(WINE) $(TOOLS)/windows-python/python.exe
-test-windows-wheel: $(TOOLS)/windows-python/.done $(filter $(TOOLS)/%,$(WINE))
-	$(IN_WINE) $(WINE) winecfg -v win10
-	rm -f build/windows-wheel/*.whl
-	$(WINDOWS_PYTHON) -m pip wheel --no-deps --no-build-isolation --no-index --wheel-dir build/windows-wheel \
-	  -Cbuild-dir=build/windows-wheel $(ARGS) .
-	$(WINDOWS_PYTHON) -m pip install --no-deps --no-index --force-reinstall build/windows-wheel/*.whl
-	$(WINDOWS_PYTHON) -m pytest @packaging/wheel-tests.txt
+# The compiler is the one that pip takes on Windows itself. The headers and libraries are those of Windows's Python.
+WINDOWS_PYTHON := $(TOOLS)/windows-python
+WINDOWS_WHEEL_DEFINES := ZIG=$(ZIG) ZIG_TARGET=x86_64-windows-gnu SKBUILD_SOSABI= Python_INCLUDE_DIR=$(WINDOWS_PYTHON)/include \
+  Python_LIBRARY=$(WINDOWS_PYTHON)/libs/python312.lib Python_SABI_LIBRARY=$(WINDOWS_PYTHON)/libs/python3.lib
+windows-wheel: $(ZIG) $(TOOLS)/python-3.12/.done $(WINDOWS_PYTHON)/.done
+	rm -f build/$@/*.whl
+	PATH=$(TOOLS)/python-3.12/bin:$$PATH _PYTHON_HOST_PLATFORM=win-amd64 FOURSTROKE_CUDA=OFF \
+	  pip wheel --no-deps --no-build-isolation --wheel-dir build/$@ -Cbuild-dir=build/$@ \
+	  -Ccmake.toolchain-file=packaging/zig.cmake $(addprefix -Ccmake.define.,$(WINDOWS_WHEEL_DEFINES)) $(ARGS) .
 
-# Later versions of safetensors need a system library that Wine 8 does not have.
-$(TOOLS)/windows-python/.done: | .venv/.tools
+# Python under Wine needs pipes, or a terminal, for its standard streams.
+IN_WINDOWS_PYTHON = : | $(IN_WINE) $(WINE) $(WINDOWS_PYTHON)/python.exe $1 2>&1 | cat
+test-windows-wheel: SHELL := bash -o pipefail
+test-windows-wheel: windows-wheel $(filter $(TOOLS)/%,$(WINE))
+	$(IN_WINE) $(WINE) winecfg -v win10
+	$(call IN_WINDOWS_PYTHON,-m pip install --no-deps --no-index --force-reinstall build/windows-wheel/*.whl)
+	$(call IN_WINDOWS_PYTHON,-m fourstroke run)
+	$(call IN_WINDOWS_PYTHON,-m fourstroke selftest)
+	$(call IN_WINDOWS_PYTHON,-m pytest --quiet @packaging/wheel-tests.txt)
+
+# Wine 8 lacks CopyFile2, and functions that _wmi and later versions of safetensors call. Python can do without both.
+$(WINDOWS_PYTHON)/.done: | .venv/.tools
 	$(MAMBA) --platform win-64 python=3.12
+	rm $(@D)/DLLs/_wmi.pyd
+	echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' > $(@D)/Lib/site-packages/wine.pth
 	$(BIN)/pip install --quiet --no-compile --platform win_amd64 --python-version 3.12 --only-binary :all: --upgrade \
-	  --target $(@D)/Lib/site-packages pip $(BUILD_TOOLS) 'ziglang==$(ZIG_VERSION)' \
-	  numpy ml_dtypes safetensors==0.4.3 rich pytest hypothesis colorama
+	  --target $(@D)/Lib/site-packages pip numpy ml_dtypes safetensors==0.4.3 rich pytest hypothesis colorama
 	touch $@
 
-macos: $(ZIG) | .venv/.tools
-	$(call cross_build,macos,aarch64-macos.14.0)
+# Compiles and links the C library, the Python module and the tests. Nothing here can run them.
+macos: $(ZIG) $(TOOLS)/macos-python/.done $(TOOLS)/python-3.12/.done | .venv/.tools
+	$(call cross_build,macos,aarch64-macos.14.0) -DFOURSTROKE_PYTHON=ON -DSKBUILD_SABI_COMPONENT=Development.SABIModule \
+	  -DPython_EXECUTABLE=$(TOOLS)/python-3.12/bin/python -DPython_INCLUDE_DIR=$(TOOLS)/macos-python/include/python3.12
 	$(BUILD) build/macos
+
+$(TOOLS)/macos-python/.done:
+	$(MAMBA) --platform osx-arm64 --no-deps python=3.12
+	touch $@
 
 $(ZIG): | .venv/.tools
 	$(BIN)/pip install --quiet --no-compile --upgrade --target $(TOOLS)/zig 'ziglang==$(ZIG_VERSION)'

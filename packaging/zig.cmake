@@ -13,6 +13,8 @@ if(ZIG_TARGET MATCHES "^x86_64-windows" AND NOT CMAKE_HOST_WIN32)
 elseif(ZIG_TARGET MATCHES "^aarch64-macos")
   set(CMAKE_SYSTEM_NAME Darwin)
   set(CMAKE_SYSTEM_PROCESSOR arm64)
+  set(zig_system_flags -fno-cxx-modules) # With them, Zig's copy of Apple's <float.h> defines nothing.
+  set(CMAKE_INSTALL_NAME_TOOL /bin/false) # CMake insists on one, though these builds never run it.
 elseif(NOT ZIG_TARGET MATCHES "^x86_64-windows")
   message(FATAL_ERROR "ZIG_TARGET is '${ZIG_TARGET}'; expected x86_64-windows-gnu or aarch64-macos.14.0")
 endif()
@@ -24,5 +26,5 @@ set(CMAKE_RANLIB ${ZIG})
 set(CMAKE_STRIP "" CACHE FILEPATH "")
 # Unlike Clang itself, Zig adds debug information by default, and UBSan where there is no optimization.
 set(CMAKE_C_FLAGS_INIT "-g0 -fno-sanitize=undefined")
-set(CMAKE_CXX_FLAGS_INIT ${CMAKE_C_FLAGS_INIT})
+set(CMAKE_CXX_FLAGS_INIT "${CMAKE_C_FLAGS_INIT} ${zig_system_flags}")
 set(CMAKE_USER_MAKE_RULES_OVERRIDE ${CMAKE_CURRENT_LIST_DIR}/zig-rules.cmake)
