@@ -17,6 +17,8 @@ import pytest
 from fourstroke._tools.cli import main, tensor_files
 from safetensors.numpy import load_file, save_file
 
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs the modes and links of POSIX")
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
@@ -136,6 +138,7 @@ def test_a_wrong_result_on_generated_data_fails(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("name", ["out.safetensors", "out.npz"])
+@needs_posix
 def test_the_output_has_ordinary_permissions_or_those_it_had(name, capsys):
     Path("ordinary").touch()
     run(capsys, f"--heads 1 --q-len 4 -o {name}")
@@ -162,8 +165,8 @@ def test_a_write_that_fails_keeps_the_old_output(monkeypatch, capsys):
         ("in.pt", ".safetensors or .npz"),
         ("in.npz -o out.txt", ".safetensors or .npz"),
         ("in.npz -o ./in.npz", "is the input"),
-        ("in.npz -o link.npz", "is the input"),
-        ("in.npz -o absent/out.npz", "cannot write absent/out.npz"),
+        pytest.param("in.npz -o link.npz", "is the input", marks=needs_posix),
+        ("in.npz -o absent/out.npz", f"cannot write absent{os.sep}out.npz"),
         ("in.npz -o folder.npz", "not a regular file"),
         ("folder.npz", "not a regular file"),
         ("in.npz --heads 4", "--heads"),

@@ -1,6 +1,7 @@
 """The flags that describe a problem: its sizes, and the options of attention() that are plain numbers."""
 
 import argparse
+import ctypes
 import functools
 import os
 import sys
@@ -144,12 +145,19 @@ def describe(args: argparse.Namespace, model: Model | None) -> Described:
     return Described(Shape(**sizes, layout=args.layout or "bshd"), options, notes)
 
 
+def _physical_memory() -> int:
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX begins with its own size, and has the total at byte 8.
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def check_runnable(sizes: Shape, options: dict[str, Any]) -> None:
     """Refuses a bad problem before its data is made."""
     q, k, v = sizes.placeholders()
     needed = q.nbytes + k.nbytes + (0 if sizes.v_in_k else v.nbytes) + q[..., :1].nbytes * sizes.v_head_dim
-    # Windows promises no memory that it lacks, so there the allocation itself fails.
-    if sys.platform != "win32" and needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+    if needed > (memory := _physical_memory()):
         raise ValueError(f"q, k, v and the result need {needed / 1e9:.0f} GB; this machine has {memory / 1e9:.0f} GB")
     fs.plan(q, k, v, **options)
 
