@@ -20,7 +20,7 @@ if(WIN32)
   # Microsoft's linker looks for these names, and MinGW's takes them too.
   set_target_properties(fourstroke_c PROPERTIES PREFIX "" IMPORT_PREFIX "" IMPORT_SUFFIX .lib)
 elseif(APPLE)
-  target_link_options(fourstroke_c PRIVATE "LINKER:-exported_symbol,_fourstroke_*")
+  target_link_options(fourstroke_c PRIVATE LINKER:-exported_symbols_list,${CMAKE_CURRENT_SOURCE_DIR}/exports.txt)
 else()
   set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   # Worker threads may sleep in its code, so dlclose() must leave it mapped.
