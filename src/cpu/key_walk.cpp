@@ -72,7 +72,7 @@ void KeyWalk::choose_keys() {
     chosen = {task_.planned.sequence, queries_.begin, kv_head, sort_indices(kv_head)};
   }
   chosen_ = chosen.keys.data();
-  remaining_.end = std::min(remaining_.end, std::ssize(chosen.keys));
+  remaining_.end = std::min<int64_t>(remaining_.end, std::ssize(chosen.keys));
 }
 
 Range KeyWalk::next_visible() {
