@@ -24,9 +24,9 @@ struct Softmax {
 
   /// Turns one tile's scores into weights, in place. `correction` is what earlier weights must be multiplied by.
   ///
-  /// A weight is 2^(score * factor - offset), which takes one FMA and one exponential. The offset stands for reference
-  /// * factor, and its rounding error goes into every weight. Up to kMostOffset that is at most 2^-17. Beside a score
-  /// like finfo.min it would overflow the exponential, so such a row first has its reference subtracted.
+  /// A weight is 2^(score * factor - offset), which takes one FMA and one exponential. The offset is the reference
+  /// times the factor, and its rounding error goes into every weight. Up to kMostOffset that is at most 2^-17. Beside a
+  /// score like finfo.min it would overflow the exponential, so such a row first has its reference subtracted.
   template <int kKeys>
   FOURSTROKE_DEVICE void update(Fragment<kKeys>& s, float scale, float (&correction)[2]) {
     constexpr float kMostOffset = 256;
