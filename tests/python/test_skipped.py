@@ -12,7 +12,8 @@ FILES = {
 }
 
 
-def test_each_skipped_file_is_named_with_its_remedy(tmp_path):
+def test_each_skipped_file_is_named_with_its_remedy(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     for name, code in FILES.items():
         (tmp_path / name).write_text(code)
     subprocess.run([sys.executable, "-m", "pytest", "-q", "--junit-xml=report.xml"], cwd=tmp_path, check=True)
