@@ -14,7 +14,7 @@ _REMEDIES = {
     r"openvino": ".venv/bin/pip install openvino, then make test EXTRAS=dev",
     r"make wheel": "make test-install",
     r"download": "with access to Hugging Face: make test EXTRAS=dev",
-    r"(?i:torch|transformers|tokenizers|huggingface|onnx|\bort\b|sdpa)": "make test EXTRAS=dev",
+    r"(?i:torch|transformers|tokenizers|huggingface|uvicorn|onnx|\bort\b|sdpa)": "make test EXTRAS=dev",
 }
 _OTHER_TARGETS = {
     "CUDA's compiler and host code": "make test-cuda",
