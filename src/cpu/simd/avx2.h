@@ -91,36 +91,22 @@ FOURSTROKE_INLINE void store_factors(std::byte* to, Ints factors) {
   store_half(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(__m256i(factors), order), 0x08)));
 }
 
-/// Adds two products of signed 16-bit numbers to each lane.
-FOURSTROKE_INLINE Ints dot_shorts(Ints a, Ints b, Ints sums) {
-#ifdef FOURSTROKE_ISA_DOT
-  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
-#else
-  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#endif
-}
-
 /// Without VNNI, products need a register of their own before they are added.
 inline constexpr int kCodeRegisterRows = 5;
 
+// x86_dots.h builds the integer products from these instructions.
 #ifdef FOURSTROKE_ISA_DOT
-/// VNNI multiplies unsigned bytes by signed ones.
-using ScoreCode = std::int8_t;
-inline constexpr int kQueryBias = 128;
-
-FOURSTROKE_INLINE Ints dot_codes(Ints keys, Ints queries, Ints sums) {
-  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(queries), __m256i(keys)));
+FOURSTROKE_INLINE Ints vpdpwssd(Ints sums, Ints a, Ints b) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
 }
-FOURSTROKE_INLINE Ints dot_weights(Ints values, Ints weights, Ints sums) { return dot_codes(values, weights, sums); }
+FOURSTROKE_INLINE Ints vpdpbusd(Ints sums, Ints a, Ints b) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+}
 #else
-/// VPMADDUBSW saturates on codes that use all 8 bits, so C1 widens them to 16 bits and takes VPMADDWD.
-using ScoreCode = std::int16_t;
-inline constexpr int kQueryBias = 0;
-
-FOURSTROKE_INLINE Ints dot_codes(Ints keys, Ints queries, Ints sums) { return dot_shorts(keys, queries, sums); }
-FOURSTROKE_INLINE Ints dot_weights(Ints values, Ints weights, Ints sums) {
-  return sums + Ints(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(weights), __m256i(values)), _mm256_set1_epi16(1)));
-}
+FOURSTROKE_INLINE Ints vpmaddwd(Ints a, Ints b) { return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+FOURSTROKE_INLINE Ints vpmaddubsw(Ints a, Ints b) { return Ints(_mm256_maddubs_epi16(__m256i(a), __m256i(b))); }
 #endif
 
 FOURSTROKE_ISA_END
+
+#include "cpu/simd/x86_dots.h"

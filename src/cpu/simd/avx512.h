@@ -84,33 +84,21 @@ FOURSTROKE_INLINE void store_factors(std::byte* to, Ints factors) {
   store_half(to, _mm512_castsi512_si256(_mm512_permutexvar_epi16(__m512i(order), __m512i(factors))));
 }
 
-FOURSTROKE_INLINE Ints dot_shorts(Ints a, Ints b, Ints sums) {
-#ifdef FOURSTROKE_ISA_DOT
-  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
-#else
-  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#endif
-}
-
 inline constexpr int kCodeRegisterRows = 10;
 
+// x86_dots.h builds the integer products from these instructions.
 #ifdef FOURSTROKE_ISA_DOT
-/// VNNI multiplies unsigned bytes by signed ones.
-using ScoreCode = std::int8_t;
-inline constexpr int kQueryBias = 128;
-
-FOURSTROKE_INLINE Ints dot_codes(Ints keys, Ints queries, Ints sums) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(queries), __m512i(keys)));
+FOURSTROKE_INLINE Ints vpdpwssd(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 }
-FOURSTROKE_INLINE Ints dot_weights(Ints values, Ints weights, Ints sums) { return dot_codes(values, weights, sums); }
+FOURSTROKE_INLINE Ints vpdpbusd(Ints sums, Ints a, Ints b) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+}
 #else
-using ScoreCode = std::int16_t;
-inline constexpr int kQueryBias = 0;
-
-FOURSTROKE_INLINE Ints dot_codes(Ints keys, Ints queries, Ints sums) { return dot_shorts(keys, queries, sums); }
-FOURSTROKE_INLINE Ints dot_weights(Ints values, Ints weights, Ints sums) {
-  return sums + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(weights), __m512i(values)), __m512i(Shorts{} + 1)));
-}
+FOURSTROKE_INLINE Ints vpmaddwd(Ints a, Ints b) { return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+FOURSTROKE_INLINE Ints vpmaddubsw(Ints a, Ints b) { return Ints(_mm512_maddubs_epi16(__m512i(a), __m512i(b))); }
 #endif
 
 FOURSTROKE_ISA_END
+
+#include "cpu/simd/x86_dots.h"
