@@ -20,18 +20,15 @@ class KeyMass {
 
   void run() {
     KeyWalk walk(task_);
+    // Without keys there is nothing to add, but the first sweep must still write the rows' states.
     if (walk.upcoming().count == 0 && sweep_.mass) return;
     for (int64_t index = 0; index < panels_; ++index) {
-      products_.pack_queries(rows_in_lanes(task_, rows_of(index)), queries_of(index));
+      products_.pack_queries(rows_in_lanes(task_, rows_of_panel(task_, index)), queries_of(index));
     }
     sweep_.mass ? sum_weights(walk) : find_states(walk);
   }
 
  private:
-  [[nodiscard]] Range rows_of(int64_t panel) const {
-    return intersect(Range{0, kPanelRows}.shifted(task_.planned.rows.begin + panel * kPanelRows), task_.planned.rows);
-  }
-
   [[nodiscard]] float* queries_of(int64_t panel) const {
     return task_.buffer(&ScratchLayout::queries) + panel * kPanelRows * round_up(task_.problem.head_dim, kLanes);
   }
@@ -42,7 +39,7 @@ class KeyMass {
 
   /// C1, and all that happens to a score before the softmax. Returns the live keys.
   Range score(int64_t panel, const KeyBlock& block, float* scores) {
-    const Range rows = rows_of(panel);
+    const Range rows = rows_of_panel(task_, panel);
     PanelMods mods(task_, rows, block);
     TileKeys keys = classify_tile(task_, task_.planned.kv_heads, rows, block);
     if (!keys.live.empty()) keys = mods.mask(keys);
@@ -69,11 +66,8 @@ class KeyMass {
       }
     }
     for (int64_t n = 0; n < task_.planned.rows.size(); ++n) {
-      SoftmaxState state{maxima[n / kLanes][n % kLanes], sums[n / kLanes][n % kLanes]};
-      if (const Table& sinks = task_.tables().sinks) {
-        state = join(state, SoftmaxState::from_logit(static_cast<float>(sinks.number(row_at(n).head))));
-      }
-      sweep_.states[n] = state;
+      sweep_.states[n] =
+          with_sink(task_, row_at(n).head, {maxima[n / kLanes][n % kLanes], sums[n / kLanes][n % kLanes]});
     }
   }
 
@@ -126,6 +120,7 @@ class KeyMass {
         FOURSTROKE_UNROLL
         for (int n = 0; n < 4; ++n) weights[first + n] = x[n] * gain;
       }
+      // If all lanes hold rows of one head, adding them up is cheaper than a transpose.
       if (group == 1 && lanes == kLanes) {
         store(sums + key, load(sums + key) + lane_sums(weights));
         continue;
@@ -147,7 +142,7 @@ class KeyMass {
   P products_;
   int64_t panels_;
   PrefetchList nothing_;
-  PacedPrefetch idle_;
+  PacedPrefetch idle_;  ///< The microkernel needs one, and this kernel prefetches nothing through it.
 };
 
 template <Products P>

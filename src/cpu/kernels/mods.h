@@ -39,7 +39,7 @@ class PanelMods {
       biased_ = true;
     }
     biased_ |= masked;
-    // A ScoreMod may hide any key.
+    // A ScoreMod may hide any key, so with one the whole tile is an edge.
     return {live_, biased_ || task_.tables().score_mod != nullptr ? live_ : Range{}};
   }
 
@@ -74,6 +74,7 @@ class PanelMods {
             .worker = task_.worker->number()};
   }
 
+  /// Whether all rows of the panel have this key hidden.
   [[nodiscard]] bool is_hidden(int64_t place) const {
     return periodic_max<1>(max(load(bias_at(place)), load(bias_at(place) + kLanes)))[0] == -kInfinity;
   }

@@ -15,13 +15,16 @@ inline void write_row(const float* values, float factor, const Output& out, Slot
   quantize_row(products, out, slot, head, ScaleRule::ceil);
 }
 
+/// A row's state once it has met its head's sink too, if there are sinks.
+FOURSTROKE_INLINE SoftmaxState with_sink(const Task& task, int64_t head, SoftmaxState state) {
+  const Table& sinks = task.tables().sinks;
+  return sinks ? join(state, SoftmaxState::from_logit(static_cast<float>(sinks.number(head)))) : state;
+}
+
 /// Adds the sink to row_sum and writes the lse. Returns the factor that turns the accumulator into the result, so that
 /// a row needs only one division.
 inline float close_row(const Task& task, Row row, SoftmaxState state) {
-  SoftmaxState whole = state;
-  if (const Table& sinks = task.tables().sinks) {
-    whole = join(state, SoftmaxState::from_logit(static_cast<float>(sinks.number(row.head))));
-  }
+  const SoftmaxState whole = with_sink(task, row.head, state);
   const Slot slot = task.slot(row);
   if (const MutableTable& lse = task.operands.lse) write(lse.at(slot.batch, row.head, slot.token), whole.lse());
   return state.empty() ? 0 : state.rescale_to(whole) / whole.sum;

@@ -167,6 +167,8 @@ FOURSTROKE_INLINE Vec periodic_max(Vec value) {
   return reduce_lanes<max, Period>(value);
 }
 
+FOURSTROKE_INLINE bool any_lane(Ints lanes) { return periodic_max<1>(lanes != 0 ? splat(1) : Vec{})[0] != 0; }
+
 /// Loads kLanes vectors that lie `stride` floats apart, transposed.
 FOURSTROKE_INLINE void load_transposed(const float* from, std::int64_t stride, Vec (&columns)[kLanes]) {
   FOURSTROKE_UNROLL

@@ -78,7 +78,7 @@ class FloatBackwardProducts {
       for (; d + kLanes <= matrix.width; d += kLanes) non_finite |= Bits(~(abs(load(values + d)) < kInfinity));
       for (; d < matrix.width; ++d) non_finite[0] |= is_finite(values[d]) ? 0 : 1;
     }
-    return periodic_max<1>(non_finite != 0 ? splat(1) : Vec{})[0] == 0;
+    return !any_lane(Ints(non_finite));
   }
 
   FloatProducts forward_;

@@ -69,7 +69,7 @@ class RowBlock {
   [[nodiscard]] Panel panel(int64_t index) const {
     const int64_t first = index * kPanelRows;
     float* facts = pass_.buffer(&BackwardScratch::row_state) + 3 * first;
-    return {intersect(Range{0, kPanelRows}.shifted(task_.planned.rows.begin + first), task_.planned.rows),
+    return {rows_of_panel(task_, index),
             first,
             task_.buffer(&ScratchLayout::queries) + first * q_width_,
             pass_.buffer(&BackwardScratch::d_out) + first * v_width_,
@@ -179,10 +179,8 @@ class RowBlock {
       const Panel owner = panel(n / kPanelRows);
       float& reference = owner.reference[n % kPanelRows];
       if (std::abs(reference) <= kFineLse || !is_finite(reference)) continue;
-      SoftmaxState state{maxima[n / kLanes][n % kLanes], sums[n / kLanes][n % kLanes]};
-      if (const Table& sinks = task_.tables().sinks) {
-        state = join(state, SoftmaxState::from_logit(static_cast<float>(sinks.number(row_at(n).head))));
-      }
+      const SoftmaxState state =
+          with_sink(task_, row_at(n).head, {maxima[n / kLanes][n % kLanes], sums[n / kLanes][n % kLanes]});
       reference = state.max;
       owner.gain[n % kPanelRows] = 1 / state.sum;
     }

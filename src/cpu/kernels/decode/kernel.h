@@ -205,9 +205,12 @@ class Decode {
     for (int64_t n = 0; n < bundle.rows; ++n) {
       const int64_t index = index_of(bundle.kv_head, bundle.first_row + n);
       const SoftmaxState state{row_max_[index], reduce_lanes<add>(row_sum_[index])[0]};
-      // A row without keys is all zeros, even where a column of V has a scale that is not finite.
-      state.empty() ? void(std::fill_n(plain, task_.problem.v_head_dim, 0.0F))
-                    : values_.unpack_output(bundle, n, plain);
+      if (state.empty()) {
+        // A row without keys is all zeros, even where a column of V has a scale that is not finite.
+        std::fill_n(plain, task_.problem.v_head_dim, 0.0F);
+      } else {
+        values_.unpack_output(bundle, n, plain);
+      }
       finish_row(task_, bundle.kv_head, bundle.first_row + n, plain, state);
     }
   }

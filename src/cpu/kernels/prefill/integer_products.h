@@ -201,7 +201,7 @@ class IntegerProducts {
 
     // Next to one large weight, such as that of an attention sink, all others would round to 0. For such a row the
     // first product has rounded the weights down, and a second one adds what was left over, with seven more bits.
-    if (periodic_max<1>((halves[0].peaked | halves[1].peaked) != 0 ? splat(1) : Vec{})[0] == 0) return;
+    if (!any_lane(halves[0].peaked | halves[1].peaked)) return;
     for (int64_t half = 0; half < 2; ++half) {
       round_weights(live, negative, tile.weights + half * kLanes, splat(1),
                     halves[half].peaked != 0 ? splat(127) : Vec{}, Vec{}, codes + half * kLanes);

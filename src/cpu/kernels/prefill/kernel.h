@@ -56,8 +56,7 @@ class Prefill {
   };
 
   [[nodiscard]] Panel panel(int64_t index) const {
-    return {intersect(Range{0, kPanelRows}.shifted(task_.planned.rows.begin + index * kPanelRows), task_.planned.rows),
-            task_.buffer(&ScratchLayout::queries) + index * q_floats_,
+    return {rows_of_panel(task_, index), task_.buffer(&ScratchLayout::queries) + index * q_floats_,
             task_.buffer(&ScratchLayout::accumulators) + index * o_floats_,
             task_.buffer<Vec>(&ScratchLayout::row_max) + 2 * index,
             task_.buffer<Vec>(&ScratchLayout::row_sum) + 2 * index};

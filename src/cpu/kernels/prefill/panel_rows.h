@@ -10,6 +10,11 @@
 
 FOURSTROKE_ISA_BEGIN
 
+/// The last of a task's panels may have fewer than kPanelRows.
+FOURSTROKE_INLINE Range rows_of_panel(const Task& task, int64_t panel) {
+  return intersect(Range{0, kPanelRows}.shifted(task.planned.rows.begin + panel * kPanelRows), task.planned.rows);
+}
+
 /// The row in each lane. If there are too few rows, the spare lanes repeat the last.
 using PanelRows = std::array<Row, kPanelRows>;
 

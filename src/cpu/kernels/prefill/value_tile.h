@@ -119,7 +119,7 @@ class ValueTile {
   static bool has_non_finite(const float* words, int64_t count) {
     Bits carries{};  // Adding 1 to an exponent carries into the sign bit only if the exponent is all ones.
     for (int64_t n = 0; n < count; n += kLanes) carries |= (load<Bits>(words + n) & 0x7F807F80) + 0x00800080;
-    return periodic_max<1>((carries & 0x80008000) != 0 ? splat(1) : Vec{})[0] != 0;
+    return any_lane(Ints(carries & 0x80008000));
   }
 
   static float number_at(const float* words, int64_t n) {

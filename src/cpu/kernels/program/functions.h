@@ -8,8 +8,6 @@
 FOURSTROKE_ISA_BEGIN
 namespace program {
 
-FOURSTROKE_INLINE bool any_lane(Ints lanes) { return periodic_max<1>(lanes != 0 ? splat(1) : Vec{})[0] != 0; }
-
 FOURSTROKE_INLINE Vec same(Vec a) { return a; }
 
 // ---- Floats ----
