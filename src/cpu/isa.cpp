@@ -5,16 +5,15 @@
 
 #include "cpu/hardware.h"
 #include "cpu/os/os.h"
-#include "cpu/program/operations.h"
 #include "cpu/tunings.h"
 
 namespace fourstroke::cpu {
 
 // clang-format off
-namespace portable { extern const Kernels kKernels; extern const Operations kOperations; }
-namespace avx2 { extern const Kernels kKernels; extern const Operations kOperations; }
-namespace avx512 { extern const Kernels kKernels; extern const Operations kOperations; }
-namespace neon { extern const Kernels kKernels; extern const Operations kOperations; }
+namespace portable { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace neon { extern const Kernels kKernels; }
 namespace avx2_dot { Kernels with_dot_products(Kernels kernels); }
 namespace avx512_dot { Kernels with_dot_products(Kernels kernels); }
 namespace neon_dot { Kernels with_dot_products(Kernels kernels); }
@@ -88,16 +87,6 @@ std::span<const Isa> isas() {
 const Isa& default_isa() {
   static const Isa& isa = choose_isa();
   return isa;
-}
-
-const Operations& default_operations() {
-  [[maybe_unused]] const Kernels* kernels = default_isa().kernels;
-#if defined(__x86_64__)
-  if (kernels != &portable::kKernels) return kernels->lanes == 16 ? avx512::kOperations : avx2::kOperations;
-#elif defined(__aarch64__)
-  if (kernels != &portable::kKernels) return neon::kOperations;
-#endif
-  return portable::kOperations;
 }
 
 }  // namespace fourstroke::cpu

@@ -18,6 +18,7 @@ struct Merge {
 
 struct BackwardTask;
 struct KeyMassSweep;
+struct Operations;
 
 using TaskKernel = void (*)(const Task&);
 using BackwardKernel = void (*)(const BackwardTask&, int64_t sequence, int64_t kv_head);
@@ -31,6 +32,7 @@ struct Kernels {
   const QuadProducts* quad_products;  ///< Null where they would be slower than decode's products in float32.
   BackwardKernel backward;
   KeyMassKernel key_mass;
+  const Operations* operations;  ///< What programs are made of.
 
   // Merges: of the splits of a task's rows, and of a caller's results. Tokens are numbered through the whole batch.
   void (*join_partials)(const Task&, const float* later);

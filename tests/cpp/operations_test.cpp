@@ -1,6 +1,7 @@
 // A program's vector operations agree on every kind of vector. The Python tests hold the default kind to PyTorch.
 #include "cpu/program/operations.h"
 
+#include "cpu/isa.h"
 #include "support/harness.h"
 #include "support/random.h"
 
@@ -17,7 +18,7 @@ namespace {
 using OperandWords = std::array<float, 256>;
 
 std::vector<const cpu::Operations*> other_operations() {
-  std::vector<const cpu::Operations*> all{&cpu::default_operations()};
+  std::vector<const cpu::Operations*> all{cpu::default_isa().kernels->operations};
 #ifdef FOURSTROKE_AVX512_MODELS
   all.push_back(&cpu::avx512_model::kOperations);
 #endif

@@ -11,6 +11,7 @@
 
 namespace fourstroke::cpu::FOURSTROKE_ISA {
 
+extern const Operations kOperations;  // program/operations.cpp
 extern const Kernels kKernels;
 const Kernels kKernels{
     .lanes = kLanes,
@@ -20,6 +21,7 @@ const Kernels kKernels{
     .quad_products = kPlainQuadProducts,
     .backward = backward<FloatBackwardProducts>,
     .key_mass = key_mass<FloatProducts>,
+    .operations = &kOperations,
     .join_partials = join_partials,
     .write_partials = write_partials,
     .merge_tokens = merge_tokens,

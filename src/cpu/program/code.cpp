@@ -1,6 +1,7 @@
 #include "cpu/program/code.h"
 
 #include "core/error.h"
+#include "cpu/isa.h"
 
 namespace fourstroke::cpu {
 namespace {
@@ -86,7 +87,7 @@ int32_t assign_slots(std::vector<Step>& steps) {
 }  // namespace fourstroke::cpu
 
 fourstroke::Program::Program(std::span<const Instruction> instructions) {
-  const cpu::Operations& operations = cpu::default_operations();
+  const cpu::Operations& operations = *cpu::default_isa().kernels->operations;
   Code made{&operations, cpu::make_steps(operations, instructions)};
   made.slots = cpu::assign_slots(made.steps);
   code_ = std::make_shared<const Code>(std::move(made));

@@ -47,7 +47,4 @@ struct Operations {
   Scatter scatter;
 };
 
-/// Those of default_isa().
-const Operations& default_operations();
-
 }  // namespace fourstroke::cpu

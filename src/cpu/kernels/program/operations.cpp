@@ -126,8 +126,11 @@ constexpr NamedOperation kNamed[] = {
 }  // namespace program
 
 extern const Operations kOperations;
-const Operations kOperations{
-    kLanes,          program::kNamed, program::spread, program::gather<std::uint32_t>, program::gather<std::uint16_t>,
-    program::scatter};
+const Operations kOperations{.lanes = kLanes,
+                             .named = program::kNamed,
+                             .spread = program::spread,
+                             .gather_words = program::gather<std::uint32_t>,
+                             .gather_bfloat16 = program::gather<std::uint16_t>,
+                             .scatter = program::scatter};
 
 }  // namespace fourstroke::cpu::FOURSTROKE_ISA
