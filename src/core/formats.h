@@ -88,9 +88,9 @@ inline std::uint8_t encode_e4m3(float value, float scale) {
   return is_finite(value) ? code : kE4m3NaN;
 }
 
-/// What is not finite becomes the code of 0.
+/// What is not finite becomes the code of 0, as does anything under a scale of 0 or NaN. A caller's may be negative.
 inline std::int8_t encode_int8(float value, float scale, float zero_point, float least) {
-  const float steps = std::clamp(is_finite(value) && scale > 0 ? value / scale : 0, -256.0F, 256.0F);
+  const float steps = std::clamp(is_finite(value) && std::abs(scale) > 0 ? value / scale : 0, -256.0F, 256.0F);
   const float rounded = steps + 0x1.8p23F - 0x1.8p23F;
   return static_cast<std::int8_t>(std::clamp(rounded + zero_point, least, 127.0F));
 }

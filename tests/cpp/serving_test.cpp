@@ -1,5 +1,6 @@
 // The cache and MLA through the C++ API, for the sanitizers and emulators. The Python tests go further.
 #include "fourstroke/kv_cache.h"
+#include "fourstroke/write_kv.h"
 #include "serving/mla.h"
 #include "support/harness.h"
 #include "support/random.h"
@@ -132,6 +133,21 @@ TEST(Mla, SmallPassesAgreeWithOneUnderEveryOption) {
       const Result cut(inputs);
       call(cut).run(form, false, nullptr, Random(seed).pick({1, 3, 10, 40}) * 80 * scenario.group);
       EXPECT_TRUE(matches(cut, whole) && cut.out.gaps_untouched()) << "seed " << seed;
+    }
+  }
+}
+
+TEST(WriteKv, EncodesUnderASharedScaleOfEitherSign) {
+  const Array tokens =
+      Array(DType::float32, {2, 1, 40}).filled([](const Index& i) { return 0.5 * static_cast<double>(i[2] % 9 - 4); });
+  for (const auto& [format, dtype] : {std::pair{Format::int8, DType::int8}, {Format::fp8_e4m3, DType::float8_e4m3}}) {
+    for (const double scale : {0.25, -0.25}) {
+      const Array codes(dtype, {1, 2, 1, 40}), stored(DType::float32, {1, 2, 1, 40});
+      const Array scales = Array(DType::float32, {1, 1, 1, 1}).filled(scale);
+      const Quantized pool{format, Role::k, Layout::bshd, codes, scales};
+      write_kv(tokens, std::nullopt, pool, std::nullopt, integers({0, 1}));
+      dequantize(pool, stored);
+      EXPECT_EQ(stored.values(), tokens.values()) << name_of(format) << " under " << scale;
     }
   }
 }

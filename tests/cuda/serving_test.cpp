@@ -108,7 +108,7 @@ TestPool random_pool(Role role, std::uint64_t seed, const std::vector<int64_t>& 
   std::vector<int64_t> scales{shape[0], shape[1], shape[2], 1};
   std::fill_n(scales.begin(), random.pick({0, 0, 2, 3}), 1);
   pool.scales = Array(kKernelTypes[random.between(0, 2)], scales, scramble()).filled([](const Index& i) {
-    return 0.03 * static_cast<double>(i[2] + 1);
+    return (i[2] % 2 == 0 ? 0.03 : -0.03) * static_cast<double>(i[2] + 1);
   });
   return pool;
 }

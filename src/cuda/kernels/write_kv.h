@@ -14,7 +14,7 @@ namespace fourstroke::cuda {
 FOURSTROKE_DEVICE bool is_ordinary(float value) { return fabsf(value) <= FLT_MAX; }
 
 FOURSTROKE_DEVICE std::uint8_t int8_code(float value, float scale) {
-  const float steps = is_ordinary(value) && scale > 0 ? ptx::div_rn(value, scale) : 0;
+  const float steps = is_ordinary(value) && fabsf(scale) > 0 ? ptx::div_rn(value, scale) : 0;
   return static_cast<std::uint8_t>(static_cast<int>(rintf(fminf(fmaxf(steps, -127), 127))));
 }
 
@@ -23,6 +23,7 @@ FOURSTROKE_DEVICE std::uint8_t int8_code(float value, float scale) {
 FOURSTROKE_DEVICE std::uint8_t e4m3_code(float value, float scale) {
   if (!is_ordinary(value)) return 0x7F;
   const float scaled = ptx::div_rn(value, scale == 0 ? 1 : scale);
+  // Under a scale of 2^120, a code of 256 would decode to infinity.
   const float magnitude = fminf(fabsf(scaled), scale == 0x1p120F ? 240 : 448);
   const float rounder = ptx::float_of(ptx::bits_of(fmaxf(magnitude, 0x1p-6F)) & 0x7F800000) * 0x1p20F;
   const float rounded = magnitude + rounder - rounder;
