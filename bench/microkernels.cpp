@@ -85,7 +85,7 @@ void time_score_bundle(benchmark::State& state, DType dtype) {
   PrefetchList nothing;
   PrefetchStreams ahead = nothing.streams(1);
   for ([[maybe_unused]] auto iteration : state) {
-    bundle_products(dtype).score[state.range(0) / 2](keys.list(), queries.data, scores.data, ahead);
+    bundle_products(dtype).score[state.range(0) - 1](keys.list(), queries.data, scores.data, ahead);
     benchmark::DoNotOptimize(scores.data);
   }
   report(state, "FLOP", 2 * state.range(0) * kDecodeKeys * kHeadDim);
@@ -99,7 +99,7 @@ void time_accumulate_bundle(benchmark::State& state, DType dtype) {
   PrefetchList nothing;
   PrefetchStreams ahead = nothing.streams(1);
   for ([[maybe_unused]] auto iteration : state) {
-    bundle_products(dtype).accumulate[state.range(0) / 2](values.list(), bundle, /*skip_hidden=*/false, ahead);
+    bundle_products(dtype).accumulate[state.range(0) - 1](values.list(), bundle, /*skip_hidden=*/false, ahead);
     benchmark::DoNotOptimize(accumulators.data);
   }
   report(state, "FLOP", 2 * state.range(0) * kDecodeKeys * kHeadDim);
