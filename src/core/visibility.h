@@ -15,6 +15,9 @@ struct VisibleKeys {
   /// From the first to the last visible key within `keys`.
   [[nodiscard]] Range within(Range keys) const { return hull(intersect(kept, keys), intersect(near, keys)); }
   [[nodiscard]] int64_t count() const { return kept.size() + near.size() - intersect(kept, near).size(); }
+  [[nodiscard]] int64_t count_within(Range keys) const {
+    return VisibleKeys{intersect(kept, keys), intersect(near, keys)}.count();
+  }
 };
 
 inline PositionRule position_rule(const Problem& problem) {

@@ -41,7 +41,7 @@ double mean_keys(const Problem& problem, const Sequence& sequence, Range queries
   double sum = 0;
   for (int64_t sample = 1; sample < 2 * kSamples; sample += 2) {
     const VisibleKeys seen = seen_by(problem, sequence, concerned.begin + concerned.size() * sample / kSamples / 2);
-    sum += static_cast<double>(VisibleKeys{intersect(seen.kept, keys), intersect(seen.near, keys)}.count());
+    sum += static_cast<double>(seen.count_within(keys));
   }
   return (sum / kSamples + kBackwardRowKeys) * static_cast<double>(concerned.size()) /
          static_cast<double>(queries.size());

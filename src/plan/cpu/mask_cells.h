@@ -1,4 +1,4 @@
-// The shape of a mask's summary, which cpu/coverage.h fills in and reads. It has a byte for each cell of 16 x 16.
+// The shape of a mask's summary, which cpu/mask_summary.h fills in and reads. It has a byte for each cell of 16 x 16.
 #pragma once
 
 #include "core/problem.h"

@@ -1,4 +1,4 @@
-// The planner's choices for the prefill kernel: its arithmetic, the length of its tiles, and the rows in a task.
+// What the planner decides about the prefill kernel alone: its arithmetic.
 #pragma once
 
 #include "plan/cpu/plan.h"

@@ -13,7 +13,7 @@ namespace fourstroke::cpu {
 
 /// What is known of a sequence when its keys are split.
 struct SplitRequest {
-  Range keys;          ///< It begins at a multiple of block_kv.
+  Range keys;          ///< It begins where a tile does.
   int64_t block_kv;    ///< Each split is a whole number of tiles.
   int64_t rows;        ///< That share the keys.
   int64_t most_tasks;  ///< That one split's rows and heads can be divided into.
