@@ -22,7 +22,7 @@ class CpuPlan final : public BackendPlan {
 
   void run(const Problem& problem, const Operands& operands, std::byte* workspace, Executor& executor) const override {
     if (plan_.arithmetic == Arithmetic::bfloat16) isa_.acquire();
-    workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kWorkspaceAlignment;
+    workspace = aligned_start(workspace);
     const SharedSplits shared{reinterpret_cast<std::atomic<int32_t>*>(workspace),
                               reinterpret_cast<float*>(workspace + plan_.partials_offset)};
     std::uninitialized_value_construct_n(shared.counters, plan_.split_counters);
@@ -35,7 +35,7 @@ class CpuPlan final : public BackendPlan {
     }
 
     operands.tables.start_mods(plan_.workers);
-    parallel_for(executor, usable_workers(plan_, executor), std::ssize(plan_.tasks),
+    parallel_for(executor, usable_workers(plan_.workers, executor), std::ssize(plan_.tasks),
                  [&](int64_t index, Worker& worker) {
                    const PlannedTask& planned = plan_.tasks[index];
                    const Task task{.problem = problem,
@@ -45,7 +45,7 @@ class CpuPlan final : public BackendPlan {
                                    .sequence = problem.sequences[planned.sequence],
                                    .partials = nullptr,
                                    .scratch = scratch_of(worker.number()),
-                                   .mask_summary = summary ? &summary : nullptr,
+                                   .mask_summary = summary.if_any(),
                                    .worker = &worker,
                                    .quad_products = planned.int16 ? isa_.kernels->quad_products : nullptr};
                    const TaskKernel attend = kernel_for(planned);
@@ -92,9 +92,8 @@ std::string limits(const Problem& problem) {
 
 constexpr Features backward_features() {
   using enum Feature;
-  return Features{mixed_types, packed,       kv_starts,  causal,  window,       keep_first, chunk,
-                  mask,        float64_mask, block_mask, softcap, alibi_slopes, sinks,      dropout} |
-         Features{mask_mod, score_mod};
+  return Features{mixed_types,  packed,     kv_starts, causal,       window, keep_first, chunk,    mask,
+                  float64_mask, block_mask, softcap,   alibi_slopes, sinks,  dropout,    mask_mod, score_mod};
 }
 
 constexpr Features forward_features() {

@@ -72,7 +72,7 @@ class CpuBackwardPlan final : public BackendBackwardPlan {
   void run(const Problem& problem, const BackwardOperands& operands, std::byte* workspace,
            Executor& executor) const override {
     if (plan_.tiles.arithmetic == Arithmetic::bfloat16) isa_.acquire();
-    workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kWorkspaceAlignment;
+    workspace = aligned_start(workspace);
     // Token by token, as they are computed: in the order of an lse, workers would write to the same cache lines.
     const int64_t batch_stride = problem.layout == Layout::thd ? 0 : 4 * problem.q_tokens * problem.heads;
     const Table deltas{workspace + summary_.end, DType::float32, true, {batch_stride, 4, 4 * problem.heads}};
@@ -81,11 +81,11 @@ class CpuBackwardPlan final : public BackendBackwardPlan {
     const MaskSummary summary(problem, operands.inputs.tables.mask,
                               {workspace + summary_.begin, workspace + summary_.end});
     operands.inputs.tables.start_mods(plan_.tiles.workers);
-    parallel_for(
-        executor, usable_workers(plan_.tiles, executor), std::ssize(plan_.tasks), [&](int64_t index, Worker& worker) {
-          run_task({problem, operands, plan_, plan_.tasks[index], deltas,
-                    workspace + worker.number() * plan_.tiles.scratch.bytes, summary ? &summary : nullptr, &worker});
-        });
+    parallel_for(executor, usable_workers(plan_.tiles.workers, executor), std::ssize(plan_.tasks),
+                 [&](int64_t index, Worker& worker) {
+                   run_task({problem, operands, plan_, plan_.tasks[index], deltas,
+                             workspace + worker.number() * plan_.tiles.scratch.bytes, summary.if_any(), &worker});
+                 });
   }
 
  private:

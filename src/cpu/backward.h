@@ -23,11 +23,6 @@ struct BackwardTask {
   }
 };
 
-/// A run may have fewer workers than its plan was made for.
-inline int usable_workers(const Plan& plan, const Executor& executor) {
-  return plan.workers > 1 ? std::clamp(executor.workers(), 1, plan.workers) : plan.workers;
-}
-
 std::unique_ptr<BackendBackwardPlan> plan_backward(const Isa& isa, const Chip& chip, const Problem& problem,
                                                    const TableForm& d_mask);
 

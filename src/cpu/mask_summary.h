@@ -32,7 +32,8 @@ class MaskSummary {
   /// then goes without.
   MaskSummary(const Problem& problem, const Table& mask, std::span<std::byte> room);
 
-  explicit operator bool() const { return cells_ != nullptr; }
+  /// Null if the run goes without.
+  [[nodiscard]] const MaskSummary* if_any() const { return cells_ != nullptr ? this : nullptr; }
 
   /// For each cell of the area's columns, the Coverage of all cells that its heads and rows touch.
   void read(const MaskArea& area, std::span<std::uint8_t> columns) const;

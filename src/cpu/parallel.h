@@ -44,6 +44,11 @@ class DefaultFloatMode {
 #endif
 };
 
+/// A run may have fewer workers than its plan was made for.
+inline int usable_workers(int planned, const Executor& executor) {
+  return planned > 1 ? std::clamp(executor.workers(), 1, planned) : planned;
+}
+
 /// Calls work(index, worker) for each index below `count`. Workers draw indices in order and never wait for each other.
 /// If the work throws, as a caller's mod may, no more indices are drawn, and the first exception is thrown from here.
 template <class Work>

@@ -9,8 +9,8 @@
 namespace fourstroke::cpu {
 
 struct KeyMassPlan {
-  Plan rows;  ///< The workers, the scratch, and the first sweep's tasks: a block of rows against all keys.
-  std::vector<PlannedTask> keys;  ///< The second sweep's: all rows, block by block, against a run of keys.
+  Plan first_sweep;  ///< Each task is a block of rows against all keys. Its workers and scratch serve both sweeps.
+  std::vector<PlannedTask> second_sweep;  ///< Each task is all rows, block by block, against a run of keys.
 };
 
 /// The block of rows that begins with `row`. With indices, it ends with its query.
@@ -22,9 +22,10 @@ inline KeyMassPlan make_key_mass_plan(const Problem& problem, const Chip& chip) 
   // Each task of the second sweep packs Q anew, which this many keys repay.
   constexpr int64_t kTaskKeys = 1024;
   KeyMassPlan plan;
-  plan.rows.chip = chip;
+  Plan& first_sweep = plan.first_sweep;
+  first_sweep.chip = chip;
   const bool bfloat16 = choose_prefill_arithmetic(problem, chip, std::nullopt) == Arithmetic::bfloat16;
-  plan.rows.arithmetic = bfloat16 ? Arithmetic::bfloat16 : Arithmetic::float32;
+  first_sweep.arithmetic = bfloat16 ? Arithmetic::bfloat16 : Arithmetic::float32;
   double flops = 0;
   for (int64_t index = 0; index < problem.batch(); ++index) {
     const Sequence& sequence = problem.sequences[index];
@@ -38,24 +39,24 @@ inline KeyMassPlan make_key_mass_plan(const Problem& problem, const Chip& chip) 
       task.bfloat16 = bfloat16;
       for (int64_t key = keys.begin; key < keys.end; key += step) {
         task.keys = intersect({key, key + step}, keys);
-        plan.keys.push_back(task);
+        plan.second_sweep.push_back(task);
       }
       // Under a causal mask, the last rows and the first keys take longest.
-      const std::size_t first = plan.rows.tasks.size();
+      const std::size_t first = first_sweep.tasks.size();
       task.keys = keys;
       for (task.rows = {}; task.rows.end < rows;) {
         task.rows = block_from(problem, task.rows.end, rows);
-        plan.rows.tasks.push_back(task);
+        first_sweep.tasks.push_back(task);
       }
-      std::reverse(plan.rows.tasks.begin() + static_cast<std::ptrdiff_t>(first), plan.rows.tasks.end());
+      std::reverse(first_sweep.tasks.begin() + static_cast<std::ptrdiff_t>(first), first_sweep.tasks.end());
     }
   }
-  plan.rows.workers = worthwhile_workers(flops / chip.flops(), chip.workers);
+  first_sweep.workers = worthwhile_workers(flops / chip.flops(), chip.workers);
   // A tile's sums for each head take the place of the accumulators, and its bias is gathered as it is for mods.
   Problem sized = problem;
   sized.v_head_dim = std::max<int64_t>(problem.v_head_dim, kMaxBlockKv);
   sized.features.add(Feature::mask_mod);
-  lay_out_workspace(sized, plan.rows);
+  lay_out_workspace(sized, first_sweep);
   return plan;
 }
 

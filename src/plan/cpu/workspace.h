@@ -12,6 +12,11 @@ namespace fourstroke::cpu {
 /// Two cache lines, which hardware prefetches as a pair: workers then never share one.
 inline constexpr int64_t kWorkspaceAlignment = 128;
 
+/// A caller's workspace may start anywhere. Plans ask for kWorkspaceAlignment more, and count their offsets from here.
+inline std::byte* aligned_start(std::byte* workspace) {
+  return workspace + -reinterpret_cast<std::uintptr_t>(workspace) % kWorkspaceAlignment;
+}
+
 /// Hands out the byte offsets of consecutive buffers.
 class ScratchAllocator {
  public:
@@ -75,7 +80,6 @@ inline void lay_out_workspace(const Problem& problem, Plan& plan) {
   plan.partials_offset = round_up(4 * plan.split_counters, kWorkspaceAlignment);
   plan.mask_summary = room_for_mask_summary(problem, plan.partials_offset + 4 * plan.partial_floats);
   plan.scratch_offset = plan.mask_summary.end;
-  // The caller's workspace may start anywhere.
   plan.workspace_bytes = kWorkspaceAlignment + plan.scratch_offset + plan.workers * plan.scratch.bytes;
 }
 
