@@ -184,8 +184,8 @@ typedef struct fourstroke_team fourstroke_team;
  * - `run` is set: the host's parallel loop. It calls job(context, w) once for each w below `jobs`, in any order and on
  *   any threads, and returns when all have. Jobs never wait for each other.
  * - `team` is set: the host enters on `count` threads, and each makes the same calls in the same order with its own
- *   `index`. A call returns on every thread when its work is done, with the same status. Threads may arrive at any
- * time, even one after the other. `count` may change only while no thread is inside a call or still due for one.
+ *   `index`. A call returns on every thread when its work is done, with the same status. Threads may arrive at
+ *   any time, even one after the other. `count` may change only while no thread is inside a call or still due for one.
  *
  * Planning reads only `count`, and is done on one thread. */
 typedef struct fourstroke_executor {

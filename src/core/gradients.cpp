@@ -117,7 +117,11 @@ void clear_gradients(const Problem& problem, const BackwardOperands& operands) {
   for (int64_t index = 0; index < problem.batch(); ++index) {
     const Range keys = problem.sequences[index].valid_keys.shifted(problem.sequences[index].kv_begin);
     clear_keys(index, {done, keys.begin});
-    packed ? void(done = keys.end) : clear_keys(index, {keys.end, operands.dk.tokens});
+    if (packed) {
+      done = keys.end;
+    } else {
+      clear_keys(index, {keys.end, operands.dk.tokens});
+    }
   }
   if (!packed) return;
   clear_keys(0, {done, operands.dk.tokens});

@@ -30,7 +30,9 @@ Step step_named(const Operations& operations, std::string_view name) {
 /// The instructions as steps, with a spread wherever a step for pairs takes a value for rows or keys.
 std::vector<Step> make_steps(const Operations& operations, std::span<const Instruction> instructions) {
   std::vector<Step> steps;
-  std::vector<int32_t> plain, for_pairs;  // The steps that hold each instruction's value.
+  // For each instruction: the step that computes its value, and the one that a step for pairs reads. That is -1 while
+  // the value has yet to be spread.
+  std::vector<int32_t> plain, for_pairs;
   const auto append = [&](const Step& step) {
     steps.push_back(step);
     return static_cast<int32_t>(steps.size() - 1);
@@ -77,7 +79,7 @@ int32_t assign_slots(std::vector<Step>& steps) {
       if (steps[from].kind == Step::Kind::accumulate) fail("an instruction uses 'accumulate', which has no value");
       if (steps[from].varies != by_pair || last_use[from] != n) continue;
       free.push_back(steps[from].slot);
-      last_use[from] = 0;
+      last_use[from] = 0;  // So that it is freed only once, even if this step takes it twice.
     }
   }
   return slots;

@@ -55,7 +55,7 @@ bool read_captured(const Operations& operations, const Tensor& table, const Oper
     case DType::boolean:
     case DType::uint8:
       return read_each<std::uint8_t>(table, arguments, to_int);
-    default:
+    default:  // int32, or the bits of a float32.
       return read_each<int32_t>(table, arguments, to_int);
   }
 }
@@ -102,10 +102,13 @@ void Interpreter::run_step(std::size_t number, Range outer) {
   const Step& step = code_.steps[number];
   const ScoreTile& tile = job_->tile;
   const bool repeats = step.varies != by_pair && !is_outer(step.varies);
+  // A value has an element for each pair, for each place on the inner axis, or for each on the outer one. The lanes are
+  // a power of two, so the mask rounds up to whole vectors without a division.
   const int64_t lanes = code_.operations->lanes;
-  const int64_t count = repeats                  ? width_
-                        : step.varies == by_pair ? outer.size() * width_
-                                                 : (outer.size() + lanes - 1) & -lanes;
+  const int64_t count = step.varies == by_pair ? outer.size() * width_
+                        : repeats              ? width_
+                                               : (outer.size() + lanes - 1) & -lanes;
+  // The last step writes straight into the tile where it can, which leaves store_pairs() nothing to copy.
   const bool in_place = gapless_ && step.varies == by_pair && number + 1 == code_.steps.size();
   float* out = in_place ? job_->results + outer.begin * width_ : slot(step.slot);
   OperationArguments arguments{
@@ -141,7 +144,10 @@ void Interpreter::run_step(std::size_t number, Range outer) {
       return job_->table_gradients[step.immediate].add(code_.operations->scatter, tile.worker, arguments.a, arguments.b,
                                                        count);
     case Step::Kind::spread:
-      if (!is_outer(code_.steps[step.operands[0]].varies)) return void(value = arguments.a);
+      if (!is_outer(code_.steps[step.operands[0]].varies)) {
+        value = arguments.a;  // It repeats already.
+        return;
+      }
       arguments.a.data += outer.begin;
       arguments.immediate = static_cast<int32_t>(width_);
       code_.operations->spread(arguments);
@@ -178,8 +184,14 @@ void Interpreter::raise_if_matters(const Step& step, Range outer, int64_t count)
     Range inners{0, inner_};
     Range outers = outer;
     const auto narrow = [](Range& range, int64_t place) { range = intersect(range, {place, place + 1}); };
-    if (step.varies == by_pair) narrow(outers, outer.begin + n / width_);
-    if (step.varies != by_nothing) is_outer(step.varies) ? narrow(outers, n) : narrow(inners, n % width_);
+    if (step.varies == by_pair) {
+      narrow(outers, outer.begin + n / width_);
+      narrow(inners, n % width_);
+    } else if (is_outer(step.varies)) {
+      narrow(outers, n);
+    } else if (step.varies != by_nothing) {
+      narrow(inners, n);
+    }
     for (int64_t pair = 0; pair < inners.size() * outers.size(); ++pair) {
       int64_t row = outers.begin + pair / inners.size();
       int64_t key = inners.begin + pair % inners.size();

@@ -33,11 +33,12 @@ class alignas(128) Interpreter {
   void run(const TileJob& job);
 
  private:
-  /// A range of the outer axis, for all of the inner one.
+  /// Runs it on a range of the outer axis, and on all of the inner one.
   void run_step(std::size_t number, Range outer);
   void load_numbers(std::span<const int32_t> numbers, int64_t count, float* to) const;
   const float* load_pairs(const float* from, Range outer, float* to) const;
   void store_pairs(Words from, Range outer) const;
+  /// After a step with faults: throws for the first that concerns a pair which needs the program.
   void raise_if_matters(const Step& step, Range outer, int64_t count) const;
 
   [[nodiscard]] float* slot(int32_t number) const;

@@ -19,7 +19,9 @@ class BoundProgram {
       : owner_(owner), program_(std::move(program)), captured_(captured.begin(), captured.end()) {
     for (const auto& [values, gradient] : captured) {
       check_flat("a captured tensor", values);
-      if (values.dtype > DType::uint8) fail<TypeError>(owner, " captures a tensor of ", name_of(values.dtype));
+      if (values.dtype == DType::float8_e4m3 || values.dtype == DType::float8_e8m0) {
+        fail<TypeError>(owner, " captures a tensor of ", name_of(values.dtype));
+      }
       if (!gradient) continue;
       check_flat("a captured tensor's gradient", *gradient);
       check_shape("a captured tensor's gradient", *gradient, Shape(values));
@@ -64,13 +66,15 @@ class MaskProgram final : public MaskMod {
   bool mask(const ScoreTile& tile, float* bias) override {
     const Range columns{tile.keys.front() / size_.keys, tile.keys.back() / size_.keys + 1};
     if (tile.sequence >= shape_.extents[0] || columns.end > shape_.extents[3]) refuse_shape();
-    bool any = false, all = true;
+    bool any = false, all = true;  // Whether any, or all, of the blocks that the tile touches are partial.
     const std::byte* before = nullptr;
     for (std::size_t row = 0; row < tile.heads.size(); ++row) {
       const std::byte* blocks = blocks_of(tile, row);
       if (std::exchange(before, blocks) == blocks) continue;
       for (int64_t column = columns.begin; column < columns.end; ++column) {
-        is_partial(blocks, column) ? any = true : all = false;
+        const bool partial = is_partial(blocks, column);
+        any |= partial;
+        all &= partial;
       }
     }
     if (!any) return false;
@@ -97,6 +101,7 @@ class MaskProgram final : public MaskMod {
     return blocks[column * blocks_.strides[3]] != std::byte{0};
   }
 
+  /// The program has run on the whole tile, but has no say outside the partial blocks.
   void clear_other_blocks(const ScoreTile& tile, float* bias) const {
     for (std::size_t first = 0, end = 0; first < tile.keys.size(); first = end) {
       const int64_t column = tile.keys[first] / size_.keys;
