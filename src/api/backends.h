@@ -22,4 +22,9 @@ const Backend& backend_named(std::string_view name);
 const Backend& backend_for(const Options& options, Device device = {});
 const Backend& backend_for_target(std::string_view target);
 
+/// Where merge() and write_kv() expect their tensors, going by the first. So they refuse one on any other device.
+inline Device host_or_cuda(const Tensor& first) {
+  return first.location().kind == DeviceKind::cuda ? first.location() : Device{};
+}
+
 }  // namespace fourstroke

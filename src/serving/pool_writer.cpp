@@ -2,7 +2,6 @@
 
 #include "cpu/isa.h"
 #include "cpu/quantizer.h"
-#include "fourstroke/write_kv.h"
 
 namespace fourstroke::serving {
 namespace {
@@ -15,13 +14,9 @@ MutableHeads stand_in(Number& number, DType dtype) {
 
 }  // namespace
 
-PoolWriter::PoolWriter(const char* name, const Heads& tokens, const Operand& pool, const Input& pages)
-    : name_(name), tokens_(tokens), pool_(writable(pages)) {
-  check_writable(name, pool);
-  if (!pool.quantized || !pool.quantized->scales) return;
-  const bool own = fits_scales(*pool.quantized);
-  scales_ = !own ? Scales::given : pages.token_shift != 0 ? Scales::along_keys : Scales::per_row;
-  if (own) for_each_array(pool, [&](const Tensor& array) { check_writable(name, array); });
+PoolWriter::PoolWriter(const PoolWrite& write) : name_(write.name), tokens_(write.tokens), pool_(write.pool) {
+  if (pool_.scales.data == nullptr) return;
+  scales_ = !write.fits_scales ? Scales::given : pool_.token_shift != 0 ? Scales::along_keys : Scales::per_row;
 }
 
 void PoolWriter::check_scales(Slot slot) const {

@@ -1,14 +1,13 @@
 // Puts tokens into a caller's pool of K or V, in whatever format that has.
 #pragma once
 
-#include "core/encoded.h"
+#include "plan/backend.h"
 
 namespace fourstroke::serving {
 
 class PoolWriter {
  public:
-  /// `pages` is the view of `pool`. Refuses a pool whose codes or fitted scales have no memory of their own.
-  PoolWriter(const char* name, const Heads& tokens, const Operand& pool, const Input& pages);
+  explicit PoolWriter(const PoolWrite& write);
 
   [[nodiscard]] const Output& pool() const { return pool_; }
 

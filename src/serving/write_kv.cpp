@@ -2,7 +2,6 @@
 
 #include "api/backends.h"
 #include "api/call.h"
-#include "api/merge.h"
 #include "cpu/isa.h"
 #include "cpu/parallel.h"
 #include "serving/pool_writer.h"
@@ -21,12 +20,18 @@ PoolWrite check_write(Role role, const Tensor& tokens, const Pool& pool, Layout 
   check_head_dim(pool_name, pages.width);
   check_shape(name, tokens, {slots.shape[0], pages.heads, pages.width});
   check_has_data(name, tokens);
-  return {pool_name, heads_view(name, tokens, Layout::thd, slots.location()), writable(pages),
-          pool.quantized && fits_scales(*pool.quantized)};
+  const PoolWrite write{pool_name, heads_view(name, tokens, Layout::thd, slots.location()), writable(pages),
+                        pool.quantized && fits_scales(*pool.quantized)};
+  check_writable(pool_name, pool);
+  if (write.fits_scales) for_each_array(pool, [&](const Tensor& array) { check_writable(pool_name, array); });
+  return write;
 }
 
-void write_on_host(const serving::PoolWriter& keys, const std::optional<serving::PoolWriter>& values,
-                   const Table& table, int64_t count, Executor* executor) {
+/// `writes` is that of K, and then that of V if there is one.
+void write_on_host(std::span<const PoolWrite> writes, const Table& table, Executor* executor) {
+  const serving::PoolWriter keys(writes[0]);
+  const auto values = writes.size() > 1 ? std::optional(serving::PoolWriter(writes[1])) : std::nullopt;
+  const int64_t count = writes[0].tokens.tokens;
   const int64_t page_size = keys.pool().tokens;
   const int64_t capacity = keys.pool().batches * page_size;
   for (int64_t token = 0; token < count; ++token) {
@@ -77,24 +82,18 @@ void write_kv(const Tensor& k, const std::optional<Tensor>& v, const Pool& k_poo
   if (slots.rank != 1) fail("slots has shape ", Shape(slots), "; expected [T]");
   const Device device = host_or_cuda(k);
   const Table table = exact_view("slots", slots, Shape(slots), device);
-  const int64_t count = slots.shape[0];
   if (layout == Layout::thd) layout = Layout::bshd;  // As for attention(), packed tokens go with pages in bshd.
-  PoolWrite writes[2] = {check_write(Role::k, k, k_pool, layout, slots)};
-  const serving::PoolWriter keys(writes[0].name, writes[0].tokens, k_pool, readable(writes[0].pool));
-  std::optional<serving::PoolWriter> values;
-  if (v && v_pool) {
-    writes[1] = check_write(Role::v, *v, *v_pool, layout, slots);
-    values.emplace(writes[1].name, writes[1].tokens, *v_pool, readable(writes[1].pool));
-  }
+  const PoolWrite both[] = {check_write(Role::k, k, k_pool, layout, slots),
+                            v && v_pool ? check_write(Role::v, *v, *v_pool, layout, slots) : PoolWrite{}};
+  const std::span writes(both, v ? 2 : 1);
 
-  const int64_t page_size = keys.pool().tokens;
-  const int64_t capacity = keys.pool().batches * page_size;
-  if (values && (values->pool().batches != keys.pool().batches || values->pool().tokens != page_size)) {
-    fail("v_pool has ", values->pool().batches, " pages of ", values->pool().tokens, "; expected those of k_pool, ",
-         keys.pool().batches, " of ", page_size);
+  const Output &keys = writes.front().pool, &values = writes.back().pool;
+  if (values.batches != keys.batches || values.tokens != keys.tokens) {
+    fail("v_pool has ", values.batches, " pages of ", values.tokens, "; expected those of k_pool, ", keys.batches,
+         " of ", keys.tokens);
   }
   // Pools may be interleaved slices of one array, so only the plainest overlap between them can be told.
-  if (v_pool && v_pool->data == k_pool.data && capacity > 0)
+  if (v_pool && v_pool->data == k_pool.data && keys.batches * keys.tokens > 0)
     fail("v_pool is k_pool; for a latent cache, pass no v and no v_pool");
   const auto check_inputs_apart = [&](const Tensor& array) {
     check_apart("a pool", array, "k", k);
@@ -103,8 +102,8 @@ void write_kv(const Tensor& k, const std::optional<Tensor>& v, const Pool& k_poo
   };
   for_each_array(k_pool, check_inputs_apart);
   if (v_pool) for_each_array(*v_pool, check_inputs_apart);
-  if (device.kind == DeviceKind::cpu) return write_on_host(keys, values, table, count, executor);
-  backend_for({}, device).write_kv(std::span(writes, values ? 2 : 1), table, device.index, stream);
+  if (device.kind == DeviceKind::cpu) return write_on_host(writes, table, executor);
+  backend_for({}, device).write_kv(writes, table, device.index, stream);
 }
 
 }  // namespace fourstroke
