@@ -1,3 +1,4 @@
+#include "devices.h"
 #include "fourstroke/key_mass.h"
 #include "module.h"
 #include "options.h"
@@ -30,8 +31,7 @@ nb::tuple differentiate(nb::handle q, nb::handle k, nb::handle v, nb::handle out
   Arrays arrays;
   const Options options = read_options(keywords, arrays);
   const std::array<Operand, 3> inputs{arrays.read("q", q), arrays.read("k", k), arrays.read("v", v)};
-  const ForwardResults forward{arrays.read("out", out), arrays.read("lse", lse), arrays.read("d_out", d_out),
-                               arrays.read_optional("d_lse", d_lse)};
+  const ForwardResults forward = read_forward_results(arrays, out, lse, d_out, d_lse);
   if (with_mask && !options.mask) fail("the gradient of the mask is asked for, but there is no mask");
   const GradientArrays results(arrays, q, inputs, with_mask ? options.mask : std::nullopt, options.sinks);
   run_interruptibly(
@@ -56,8 +56,8 @@ nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle 
   for (const nb::handle out : outs) out_tensors.push_back(arrays.read("one of outs", out));
   for (const nb::handle lse : lses) lse_tensors.push_back(arrays.read("one of lses", lse));
   const Layout layout = read_layout(layout_name);
-  if (out_tensors.empty() || lse_tensors.empty())
-    merge(out_tensors, lse_tensors, {}, layout);  // It says what is wrong.
+  // The results are shaped after the first part. Without one, this call throws the library's own message.
+  if (out_tensors.empty() || lse_tensors.empty()) merge(out_tensors, lse_tensors, {}, layout);
   void* stream = stream_of(outs[0], out_tensors[0]);
   const Outputs described{std::bit_cast<MutableTensor>(out_tensors[0]), std::bit_cast<MutableTensor>(lse_tensors[0])};
   const Results results(arrays, outs[0], nb::none(), described, std::nullopt, true);

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "devices.h"
 #include "module.h"
 #include "options.h"
 #include "results.h"
@@ -17,10 +18,11 @@ nb::object copy_integers(const Tensor& tensor) {
   const auto entry = [&](int64_t n) {
     const std::byte* place =
         static_cast<const std::byte*>(tensor.data) + n * tensor.strides[0] * element_bytes(tensor.dtype);
-    std::int32_t narrow = 0;
-    int64_t wide = 0;
-    tensor.dtype == DType::int32 ? std::memcpy(&narrow, place, sizeof narrow) : std::memcpy(&wide, place, sizeof wide);
-    return nb::int_(wide + narrow);
+    const auto read_as = [place](auto value) {
+      std::memcpy(&value, place, sizeof value);
+      return nb::int_(value);
+    };
+    return tensor.dtype == DType::int32 ? read_as(std::int32_t{}) : read_as(int64_t{});
   };
   if (tensor.rank == 0) return entry(0);
   nb::list values;
@@ -156,8 +158,7 @@ class BackwardPlanObject {
                 nb::handle d_lse, const nb::dict& tensors) const {
     Arrays arrays;
     const std::array<Operand, 3> inputs{arrays.read("q", q), arrays.read("k", k), arrays.read("v", v)};
-    const ForwardResults forward{arrays.read("out", out), arrays.read("lse", lse), arrays.read("d_out", d_out),
-                                 arrays.read_optional("d_lse", d_lse)};
+    const ForwardResults forward = read_forward_results(arrays, out, lse, d_out, d_lse);
     Arguments arguments;
     const DType planned_dtype = description_.options.out_dtype.value_or(description_.inputs[0].dtype);
     const std::optional<Options> changed =

@@ -75,8 +75,7 @@ nb::tuple differentiate_with_programs(nb::handle q, nb::handle k, nb::handle v, 
   Arrays arrays;
   const std::array<Operand, 3> inputs{arrays.read("query", q), arrays.read("key", k), arrays.read("value", v)};
   const ProgrammedOptions call(keywords, mask, score, arrays);
-  const ForwardResults forward{arrays.read("out", out), arrays.read("lse", lse), arrays.read("d_out", d_out),
-                               arrays.read_optional("d_lse", d_lse)};
+  const ForwardResults forward = read_forward_results(arrays, out, lse, d_out, d_lse);
   const GradientArrays results(arrays, q, inputs, std::nullopt, std::nullopt);
   run_interruptibly([&] {
     attention_backward(inputs[0], inputs[1], inputs[2], forward, results.gradients(), call.options());

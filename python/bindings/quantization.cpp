@@ -1,3 +1,4 @@
+#include "devices.h"
 #include "fourstroke/write_kv.h"
 #include "module.h"
 #include "options.h"

@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "options.h"
-#include "unlocked.h"
 
 namespace fourstroke::python {
 
@@ -51,6 +50,12 @@ int64_t head_dim_of(const Operand& operand) {
   return operand.quantized ? operand.quantized->head_dim : operand.shape[std::max(operand.rank - 1, 0)];
 }
 
+ForwardResults read_forward_results(Arrays& arrays, nb::handle out, nb::handle lse, nb::handle d_out,
+                                    nb::handle d_lse) {
+  return {arrays.read("out", out), arrays.read("lse", lse), arrays.read("d_out", d_out),
+          arrays.read_optional("d_lse", d_lse)};
+}
+
 GradientArrays::GradientArrays(Arrays& arrays, nb::handle like, const std::array<Operand, 3>& inputs,
                                const std::optional<Tensor>& mask, const std::optional<Tensor>& sinks)
     : like_(nb::borrow(like)) {
@@ -72,32 +77,6 @@ nb::tuple GradientArrays::to_python() const {
   nb::list results;
   for (const nb::handle array : arrays_) results.append(array.is_none() ? nb::none() : as_result(like_, array));
   return nb::tuple(results);
-}
-
-nb::dict with_lists_uploaded(nb::handle q, const nb::dict& keywords) {
-  const nb::object like = framework_of(q);
-  return nb::cast<nb::dict>(ask_framework(like, "upload_lists", like, keywords));
-}
-
-void* stream_of(nb::handle array, const Tensor& view) {
-  return view.device == kHost ? nullptr
-                              : std::bit_cast<void*>(nb::cast<std::uintptr_t>(ask_framework(array, "stream", array)));
-}
-
-void run_plan(const Plan& plan, Arrays& arrays, nb::handle q, const std::array<Operand, 3>& inputs,
-              const Outputs& outputs, Arguments& arguments) {
-  if (inputs[0].device == kHost) {
-    return run_interruptibly([&] { plan.run_with(inputs[0], inputs[1], inputs[2], outputs, arguments); });
-  }
-  const nb::object like = framework_of(q);
-  Outputs queued = outputs;
-  queued.stream = stream_of(like, inputs[0]);
-  // This is freed before the kernels run. The framework's allocator gives it only to later work on the same stream.
-  const std::size_t bytes = plan.workspace_bytes();
-  const Tensor form(nullptr, DType::uint8, {static_cast<int64_t>(bytes)});
-  arguments.workspace = {static_cast<std::byte*>(bytes > 0 ? arrays.create(like, form).second.data : nullptr), bytes};
-  const Unlocked unlocked;
-  plan.run_with(inputs[0], inputs[1], inputs[2], queued, arguments);
 }
 
 }  // namespace fourstroke::python

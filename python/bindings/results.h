@@ -1,4 +1,4 @@
-// The arrays that a call writes, and the stream and workspace of one on a CUDA device.
+// The arrays that a call writes.
 #pragma once
 
 #include "arrays.h"
@@ -32,6 +32,9 @@ std::optional<Quantized> describe_codes(const Operand& q, int64_t v_head_dim, co
 /// The last axis of the values.
 int64_t head_dim_of(const Operand& operand);
 
+/// What the backward pass reads of an earlier call. `d_lse` may be None.
+ForwardResults read_forward_results(Arrays& arrays, nb::handle out, nb::handle lse, nb::handle d_out, nb::handle d_lse);
+
 /// New arrays for dq, dk, dv, and the gradients of the mask and the sinks that are given.
 class GradientArrays {
  public:
@@ -47,16 +50,5 @@ class GradientArrays {
   nb::list arrays_;
   Gradients gradients_;
 };
-
-/// Options that are plain lists become arrays on the device of q.
-nb::dict with_lists_uploaded(nb::handle q, const nb::dict& keywords);
-
-/// The stream on which the array's framework now queues work, or null for a tensor in host memory.
-void* stream_of(nb::handle array, const Tensor& view);
-
-/// Runs a plan. On a CUDA device, the stream and the workspace come from the arrays' framework, which can so capture
-/// the call in a graph.
-void run_plan(const Plan& plan, Arrays& arrays, nb::handle q, const std::array<Operand, 3>& inputs,
-              const Outputs& outputs, Arguments& arguments);
 
 }  // namespace fourstroke::python

@@ -10,6 +10,9 @@
 
 namespace fourstroke::c {
 
+/// Refuses anything but 0 in a place that this library gives no meaning yet.
+void check_reserved(const char* name, std::int32_t reserved);
+
 /// A copy of the caller's struct, whichever version of the header it was compiled with. `kLeast` is the size of its
 /// first version: a struct that gains a field must pass its old size from then on.
 template <class Struct, std::size_t kLeast = sizeof(Struct)>
@@ -21,10 +24,7 @@ Struct read_struct(const char* name, const Struct* given) {
                 "; expected the size of the struct, at least " + std::to_string(kLeast));
   }
   const auto* bytes = reinterpret_cast<const unsigned char*>(given);
-  for (std::size_t n = sizeof(Struct); n < given->size; ++n) {
-    if (bytes[n] != 0)
-      throw Error(std::string(name) + " sets a field that is newer than this library, " FOURSTROKE_VERSION);
-  }
+  for (std::size_t n = sizeof(Struct); n < given->size; ++n) check_reserved(name, bytes[n]);
   Struct copy{};
   std::memcpy(&copy, given, std::min(given->size, sizeof copy));
   return copy;
@@ -41,7 +41,6 @@ inline fourstroke_inputs read_inputs(const fourstroke_inputs* given) {
   return read_struct<fourstroke_inputs, offsetof(fourstroke_inputs, mods)>("inputs", given);
 }
 
-void check_reserved(const char* name, std::int32_t reserved);
 Layout read_layout(std::int32_t layout);
 MutableTensor read_tensor(const char* name, const fourstroke_tensor* tensor);
 std::optional<MutableTensor> read_optional_tensor(const char* name, const fourstroke_tensor* tensor);
