@@ -19,8 +19,7 @@ struct Hardware {
   bool neon = false;
   bool neon_dot = false;
   bool neon_bf16 = false;
-  int64_t l1d_bytes = 0;  ///< Of one core, like `l2_bytes`. Either is 0 if the system does not say.
-  int64_t l2_bytes = 0;
+  int64_t l2_bytes = 0;  ///< Of one core; 0 if the system does not say.
 };
 
 const Hardware& hardware();

@@ -32,9 +32,8 @@ TEST(CpuHardware, CacheSizesAreInBytes) {
   if (cpu::os::cache_bytes_in("/sys/devices/system/cpu/cpu0/cache", 2) == 0)
     GTEST_SKIP() << "this system hides its caches";
   const cpu::Hardware& cpu = cpu::hardware();
-  EXPECT_GE(cpu.l1d_bytes, 8 << 10);
-  EXPECT_LE(cpu.l1d_bytes, 256 << 10);
-  EXPECT_GT(cpu.l2_bytes, cpu.l1d_bytes);
+  EXPECT_GE(cpu.l2_bytes, 64 << 10);
+  EXPECT_LE(cpu.l2_bytes, 64 << 20);
 }
 
 }  // namespace

@@ -32,11 +32,11 @@ bool call_linux([[maybe_unused]] StateCall call, [[maybe_unused]] Argument argum
 }
 
 /// glibc knows the caches of x86 even in a sandbox that hides sysfs. On Arm, and with musl, only sysfs does.
-int64_t cache_bytes(int level) {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  if (const long bytes = sysconf(level == 1 ? _SC_LEVEL1_DCACHE_SIZE : _SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
+int64_t l2_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  if (const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) return bytes;
 #endif
-  return cache_bytes_in("/sys/devices/system/cpu/cpu0/cache", level);
+  return cache_bytes_in("/sys/devices/system/cpu/cpu0/cache", 2);
 }
 
 }  // namespace
@@ -50,8 +50,7 @@ void complete(Hardware& cpu) {
 #ifdef HWCAP2_BF16
   cpu.neon_bf16 = (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
 #endif
-  cpu.l1d_bytes = cache_bytes(1);
-  cpu.l2_bytes = cache_bytes(2);
+  cpu.l2_bytes = l2_bytes();
 }
 
 void acquire_amx() {

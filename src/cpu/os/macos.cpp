@@ -23,7 +23,6 @@ void complete(Hardware& cpu) {
   cpu.neon_dot = number("hw.optional.arm.FEAT_DotProd") != 0;
   cpu.neon_bf16 = number("hw.optional.arm.FEAT_BF16") != 0;
   // Level 0 is the fastest kind of core. A cluster of them shares one L2.
-  cpu.l1d_bytes = number("hw.perflevel0.l1dcachesize");
   cpu.l2_bytes = number("hw.perflevel0.l2cachesize") / std::max<int64_t>(number("hw.perflevel0.cpusperl2"), 1);
 }
 

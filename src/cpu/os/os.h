@@ -7,7 +7,7 @@
 
 namespace fourstroke::cpu::os {
 
-/// Adds the cache sizes and Arm's optional instructions, and takes AMX away unless the system offers it.
+/// Adds the size of L2 and Arm's optional instructions, and takes AMX away unless the system offers it.
 void complete(Hardware& cpu);
 
 /// Asks for AMX's registers, and throws if the system refuses. Call it only when they are about to be used: from then

@@ -11,14 +11,14 @@ namespace fourstroke::cpu::os {
 namespace {
 
 /// That of the first core.
-int64_t cache_bytes(int level) {
+int64_t l2_bytes() {
   using Fact = SYSTEM_LOGICAL_PROCESSOR_INFORMATION;
   DWORD bytes = 0;
   GetLogicalProcessorInformation(nullptr, &bytes);
   std::vector<Fact> facts(bytes / sizeof(Fact));
   if (GetLogicalProcessorInformation(facts.data(), &bytes) == 0) return 0;
   for (const Fact& fact : facts) {
-    if (fact.Relationship == RelationCache && fact.Cache.Level == level && fact.Cache.Type != CacheInstruction) {
+    if (fact.Relationship == RelationCache && fact.Cache.Level == 2 && fact.Cache.Type != CacheInstruction) {
       return fact.Cache.Size;
     }
   }
@@ -29,8 +29,7 @@ int64_t cache_bytes(int level) {
 
 void complete(Hardware& cpu) {
   cpu.amx = false;
-  cpu.l1d_bytes = cache_bytes(1);
-  cpu.l2_bytes = cache_bytes(2);
+  cpu.l2_bytes = l2_bytes();
 }
 
 void acquire_amx() { fail("AMX needs Linux"); }

@@ -39,9 +39,8 @@ TEST(Port, FindsTheVectorsAndTheCaches) {
 #else
   EXPECT_TRUE(cpu.neon && cpu.neon_dot);  // Every Arm CPU in a Mac has both.
 #endif
-  EXPECT_GE(cpu.l1d_bytes, 8 << 10);
-  EXPECT_LE(cpu.l1d_bytes, 256 << 10);
-  EXPECT_GT(cpu.l2_bytes, cpu.l1d_bytes);
+  EXPECT_GE(cpu.l2_bytes, 64 << 10);
+  EXPECT_LE(cpu.l2_bytes, 64 << 20);
 }
 
 TEST(Port, ThePoolGivesEachJobAThreadAlsoAfterItsThreadsEnded) {
