@@ -31,7 +31,7 @@ struct TileRows {
     const auto* first = reinterpret_cast<const std::byte*>(memory.data);
     for (int64_t key = 0; key < kDecodeKeys; ++key) rows[key] = first + key * kHeadDim * size_of(dtype);
   }
-  [[nodiscard]] RowList list() const { return {rows, 0, kDecodeKeys, kHeadDim / kStripColumns}; }
+  [[nodiscard]] RowList list() const { return {{rows, 0, kDecodeKeys}, kHeadDim / kStripColumns}; }
 
   Buffer memory;
   const std::byte* rows[kDecodeKeys];
@@ -114,10 +114,9 @@ namespace fourstroke::cpu::FOURSTROKE_ISA {
 namespace {
 
 bool register_benchmarks() {
-  // A row may hold a copy of the kernels, and the rows for bfloat16 instructions repeat those of another.
-  const auto isa = std::find_if(isas().begin(), isas().end(), [](const Isa& any) {
-    return any.kernels->decode == kKernels.decode && any.bfloat16 == nullptr;
-  });
+  // Rows with further instructions repeat the kernels of a plainer one, which stands after them.
+  const auto isa = std::find_if(isas().rbegin(), isas().rend(),
+                                [](const Isa& any) { return any.kernels->decode == kKernels.decode; });
   if (!isa->supported) return false;
   const auto add = [&](const std::string& name, auto function, auto... arguments) {
     return benchmark::RegisterBenchmark((isa->name + ("/" + name)).c_str(), function, arguments...);
