@@ -8,25 +8,23 @@ Each round runs every contender once, and every other round runs backwards. It e
 import argparse
 import copy
 import functools
-import inspect
 import sys
-import time
 from statistics import median
 
 import fourstroke.transformers
 import numpy as np
 import torch
 import transformers
+from fourstroke._tools.bench.rounds import interleave, timed
+from model_jobs import DECODER, real_tokens, run
 
-DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PAGE_SIZE = 256  # the default of transformers
 
 
 def pieces(name, lengths):
     """Runs of real text with those lengths, in a seeded order. No two overlap, so none can share another's pages."""
-    text = inspect.getsource(argparse)
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
+    tokens = real_tokens(name)
     lengths = np.random.default_rng(0).permutation(lengths.astype(int))
     assert lengths.sum() <= len(tokens)
     return [tokens[end - length : end] for end, length in zip(lengths.cumsum(), lengths, strict=True)]
@@ -39,12 +37,10 @@ def load(kind, name, dtype, layers):
 
 def race(jobs, rounds):
     """The seconds of each job in each round, and its last result."""
-    seconds, results = {name: [] for name in jobs}, {}
-    for number in range(rounds):
-        for name in reversed(jobs) if number % 2 else jobs:
-            start = time.perf_counter()
-            results[name] = jobs[name]()
-            seconds[name].append(time.perf_counter() - start)
+    readings = interleave([functools.partial(timed, job) for job in jobs.values()], rounds)
+    seconds, results = {}, {}
+    for name, own in zip(jobs, readings, strict=True):
+        seconds[name], results[name] = [elapsed for elapsed, _ in own], own[-1][1]
     return seconds, results
 
 
@@ -121,22 +117,13 @@ def encode(args):
 
 
 def main(argv=None):
-    jobs = {"generate": generate, "encode": encode}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help="generate or encode; default: both")
     parser.add_argument("--rounds", type=int, help="default: 1 for generate, 3 for encode")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="default: bfloat16 to generate, else float32")
     parser.add_argument("--layers", type=int, help="only the first N, for a quick look")
     parser.add_argument("--new-tokens", type=int, default=32, help="for each prompt; default: 32")
     parser.add_argument("--batch-tokens", type=int, nargs="+", default=[512], help="most tokens a step; default: 512")
-    args = parser.parse_args(argv)
-    if unknown := set(args.jobs) - set(jobs):
-        parser.error(f"no job is called {unknown.pop()}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with torch.inference_mode():
-        agreed = [jobs[name](args) for name in args.jobs or jobs]
-    return 0 if all(agreed) else 1
+    return run([generate, encode], parser, argv)
 
 
 if __name__ == "__main__":

@@ -7,21 +7,14 @@ import argparse
 import ctypes
 import functools
 import statistics
-import time
-from collections.abc import Callable
 
 import fourstroke as fs
 import numpy as np
 from fourstroke._tools.bench.rotation import rotating
+from fourstroke._tools.bench.rounds import seconds_of
 from fourstroke._tools.workload import Shape
 
 CALLS = 500
-
-
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def overheads(module: ctypes.CDLL, rounds: int) -> None:
@@ -48,10 +41,10 @@ def overheads(module: ctypes.CDLL, rounds: int) -> None:
         writer()
         np.testing.assert_equal(out, expected)
     contenders = {"fourstroke_run": from_c, "plan.run(out=)": run_into_out, "plan.run": run, "fs.attention": attend}
-    alone = statistics.median(seconds(kernel) for _ in range(rounds))
+    alone = statistics.median(seconds_of(kernel) for _ in range(rounds))
     print(f"tiny, float32: the kernel takes {alone / CALLS * 1e6:.2f} us")
     for name, call in contenders.items():
-        beyond = statistics.median(seconds(call) - seconds(kernel) for _ in range(rounds))
+        beyond = statistics.median(seconds_of(call) - seconds_of(kernel) for _ in range(rounds))
         print(f"  {name}: {beyond / CALLS * 1e6:.2f} us beyond it")
 
 
@@ -61,7 +54,7 @@ def mixed_decode(name: str, batch: int, keys: int, rounds: int) -> None:
         rotating(lambda k, v, q=queries: functools.partial(fs.attention, q, k, v), k, v)
         for queries in (q, q.astype(np.float32))
     )
-    ratio = statistics.median(seconds(mixed()) / seconds(plain()) for _ in range(rounds))
+    ratio = statistics.median(seconds_of(mixed()) / seconds_of(plain()) for _ in range(rounds))
     print(f"{name}: float32 q and result over float16 K/V take {ratio:.3f} times as long as all float16")
 
 

@@ -5,6 +5,7 @@ Usage: builds.py FOLDER, where FOLDER holds the other build's package, as from `
 
 import argparse
 import ctypes
+import functools
 import importlib
 import statistics
 import sys
@@ -16,6 +17,7 @@ import fourstroke as fs
 from fourstroke._tools.bench import dense
 from fourstroke._tools.bench.problem import Problem
 from fourstroke._tools.bench.rotation import rotating
+from fourstroke._tools.bench.rounds import seconds_of
 from fourstroke._tools.workload import DTYPES, Tensor
 
 CASES = {case.name: case.build for case in dense.CASES if not case.needs}
@@ -54,10 +56,7 @@ def compare(problem: Problem, builds: tuple[ModuleType, ModuleType], budget: flo
     next_inputs = rotating(inputs, *problem.caches(), cold=problem.cold)
 
     def seconds(build: ModuleType) -> float:
-        arrays: Any = next_inputs()
-        start = time.perf_counter()
-        build.attention(*arrays, **problem.options)
-        return time.perf_counter() - start
+        return seconds_of(functools.partial(build.attention, *next_inputs(), **problem.options))
 
     first, second = (build.attention(*inputs(*problem.caches()), **problem.options).tobytes() for build in builds)
     ratios: list[float] = []

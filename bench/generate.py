@@ -9,22 +9,30 @@ contender once, and every other round runs backwards. It exits with 1 if their l
 import argparse
 import copy
 import functools
-import inspect
 import sys
 import time
 from statistics import median
+from typing import NamedTuple
 
 import torch
 import transformers
+from fourstroke._tools.bench.rounds import interleave
 from fourstroke.transformers import Cache
+from model_jobs import DECODER, real_tokens, run
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+class Step(NamedTuple):
+    seconds: float
+    cache_seconds: float  #: Those of them that cache.update() takes.
+    first_logits: torch.Tensor
 
 
-def load(dtype, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation="fourstroke")
-    tokenize = transformers.AutoTokenizer.from_pretrained(MODEL)
-    return model, tokenize(inspect.getsource(argparse), return_tensors="pt", verbose=False).input_ids[:, :tokens]
+def load(dtype):
+    return transformers.AutoModelForCausalLM.from_pretrained(DECODER, dtype=dtype, attn_implementation="fourstroke")
+
+
+def text(tokens):
+    return torch.tensor([real_tokens(DECODER)[:tokens]])
 
 
 def new_cache(model, format):
@@ -43,7 +51,7 @@ class Stopwatch(transformers.StoppingCriteria):
 
 
 def generate(model, ids, implementation, cache, new_tokens):
-    """The seconds of a step, those of them that cache.update() takes, and the first logits."""
+    """The mean of the steps after the first."""
     model.set_attn_implementation(implementation)
     cache, watch, updates = copy.deepcopy(cache), Stopwatch(), []
 
@@ -57,39 +65,42 @@ def generate(model, ids, implementation, cache, new_tokens):
     settings = {"max_new_tokens": new_tokens + 1, "min_new_tokens": new_tokens + 1, "do_sample": False}
     settings |= {"stopping_criteria": [watch], "output_logits": True, "return_dict_in_generate": True}
     logits = model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **settings).logits[0]
-    return (watch.times[-1] - watch.times[0]) / new_tokens, sum(updates[len(cache.layers) :]) / new_tokens, logits
+    seconds, cache_seconds = watch.times[-1] - watch.times[0], sum(updates[len(cache.layers) :])
+    return Step(seconds / new_tokens, cache_seconds / new_tokens, logits)
 
 
 def speed(args):
-    model, ids = load("float32", args.tokens)
+    model, ids = load("float32"), text(args.tokens)
     # Without bfloat16 instructions, PyTorch's linear layers would take many minutes for the prompt in that type.
     prompt = model(ids[:, :-1], logits_to_keep=1).cache
-    model = load(args.dtype, 0)[0]
+    model = load(args.dtype)
     caches = {"default": transformers.DynamicCache(config=model.config), "Cache": new_cache(model, None)}
     caches["Cache in q8_0"] = new_cache(model, "q8_0")
     for cache in caches.values():
         for number, layer in enumerate(prompt.layers):
             cache.update(layer.keys.to(model.dtype), layer.values.to(model.dtype), number)
     pairs = [("sdpa", "default"), *(("fourstroke", name) for name in caches)]
-    jobs = {pair: functools.partial(generate, model, ids, pair[0], caches[pair[1]], args.new_tokens) for pair in pairs}
-    runs = {pair: [] for pair in pairs}
-    for number in range(args.rounds):
-        for pair in reversed(pairs) if number % 2 else pairs:
-            runs[pair].append(jobs[pair]())
+    jobs = [
+        functools.partial(generate, model, ids, attention, caches[name], args.new_tokens) for attention, name in pairs
+    ]
+    readings = interleave(jobs, args.rounds)
     print(f"\ngenerate: {args.dtype}, after {args.tokens} tokens; threads: {torch.get_num_threads()}")
-    rival, errors = runs[pairs[0]], []
-    for pair, own in runs.items():
-        ratio = median(theirs[0] / ours[0] for theirs, ours in zip(rival, own, strict=True))
-        rate, share = 1 / median(run[0] for run in own), median(run[1] / run[0] for run in own)
-        errors.append(((own[0][2] - rival[0][2]).norm() / rival[0][2].norm()).item())
+    rival, errors = readings[0], []
+    expected = rival[0].first_logits
+    for pair, own in zip(pairs, readings, strict=True):
+        ratio = median(theirs.seconds / ours.seconds for theirs, ours in zip(rival, own, strict=True))
+        rate = 1 / median(step.seconds for step in own)
+        share = median(step.cache_seconds / step.seconds for step in own)
+        errors.append(((own[0].first_logits - expected).norm() / expected.norm()).item())
         figures = f"{rate:5.1f} tokens/s  {ratio:5.2f}x  {share:5.1%} in the cache  logits differ by {errors[-1]:.0e}"
         print(f"  {', '.join(pair):28} {figures}")
-    return max(errors[:-1]) < (1e-4 if args.dtype == "float32" else 0.1) and errors[-1] < 0.1
+    *plain, quantized = errors
+    return max(plain) < (1e-4 if args.dtype == "float32" else 0.1) and quantized < 0.1
 
 
 def perplexity(args):
     """In float32, so that only the cache rounds."""
-    model, ids = load("float32", min(args.tokens, 1024))
+    model, ids = load("float32"), text(min(args.tokens, 1024))
     print(f"\nperplexity on {ids.shape[1]} tokens of Python source")
     for format in (None, "q8_0", "int8", "q4_0"):
         cache = new_cache(model, format)
@@ -100,21 +111,12 @@ def perplexity(args):
 
 
 def main(argv=None):
-    jobs = {"speed": speed, "perplexity": perplexity}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help="speed or perplexity; default: both")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="bfloat16")
     parser.add_argument("--tokens", type=int, default=7168, help="of the prompt; default: 7168")
     parser.add_argument("--new-tokens", type=int, default=12, help="in each round; default: 12")
     parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args(argv)
-    if unknown := set(args.jobs) - set(jobs):
-        parser.error(f"no job is called {unknown.pop()}")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    with torch.inference_mode():
-        agreed = [jobs[name](args) for name in args.jobs or jobs]
-    return 0 if all(agreed) else 1
+    return run([speed, perplexity], parser, argv)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,8 @@ PyTorch's compiled FlexAttention needs a C++ compiler. The figure for memory nee
 
 import argparse
 import functools
-import re
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -19,7 +17,8 @@ from typing import Any, NamedTuple
 
 import fourstroke as fs
 import torch
-from fourstroke._tools.bench.rounds import interleave
+from fourstroke._tools.bench.footprint import status_bytes
+from fourstroke._tools.bench.rounds import interleave, seconds_of
 from fourstroke.torch import flex_attention
 from torch.nn.attention import flex_attention as pytorch
 
@@ -108,12 +107,6 @@ def key_mass() -> Race:
 RACES = {race.__name__: race for race in (documents, neighbourhood, alibi, softcap, relative_bias, key_mass)}
 
 
-def seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def run(name: str, rounds: int) -> str:
     race = RACES[name]()
     ours, theirs = race.ours().float(), race.rival().float()
@@ -121,14 +114,10 @@ def run(name: str, rounds: int) -> str:
         sys.exit(f"{name}: the results differ")
     if not race.same_result and not torch.allclose(ours.sum(-1), torch.tensor(float(TOKENS))):
         sys.exit(f"{name}: the weights do not add up")
-    own, other = interleave([functools.partial(seconds, call) for call in race[:2]], rounds)
+    own, other = interleave([functools.partial(seconds_of, call) for call in (race.ours, race.rival)], rounds)
     ratio = median(b / a for a, b in zip(own, other, strict=True))
     times = f"{1e3 * median(own):.1f} | {race.rival_name} | {1e3 * median(other):.1f}"
     return f"| {name} | {times} | {ratio:.2f} | {race.target:.2f} |"
-
-
-def resident_megabytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
 def first_call() -> None:
@@ -137,10 +126,10 @@ def first_call() -> None:
     small = torch.ones(1, requires_grad=True)
     torch.autograd.grad(small * 2, small, small.detach())  # PyTorch imports much on its first backward pass.
     Path("/proc/self/clear_refs").write_text("5")
-    before = resident_megabytes("VmRSS")
-    elapsed = seconds(both_passes)
-    gradients = 3 * HEADS * TOKENS * HEAD_DIM * 2 / 1e6
-    extra = resident_megabytes("VmHWM") - before - gradients
+    before = status_bytes("VmRSS")
+    elapsed = seconds_of(both_passes)
+    gradients = 3 * HEADS * TOKENS * HEAD_DIM * 2
+    extra = (status_bytes("VmHWM") - before - gradients) / 1e6
     print(f"First call, both passes of relative_bias: {elapsed:.2f} s, {extra:.0f} MB beyond inputs and gradients.")
 
 
@@ -149,6 +138,8 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=[*RACES, "first_call"], help=f"of {', '.join(RACES)}, first_call")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
+    if unknown := set(args.cases) - {*RACES, "first_call"}:
+        parser.error(f"no case is called {unknown.pop()}")
     if args.cases == ["first_call"]:
         return first_call()
     print("| case | ours, ms | rival | its ms | its time over ours | target |\n|---|---:|---|---:|---:|---:|")

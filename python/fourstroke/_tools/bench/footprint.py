@@ -43,7 +43,8 @@ def extra_bytes(shape: Shape, kv_format: Format | None = None, backward: bool = 
     return int(subprocess.run([sys.executable, "-m", __name__, request], stdout=subprocess.PIPE, check=True).stdout)
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
+    """VmRSS is this process's resident memory, and VmHWM its peak."""
     return int(re.findall(rf"{field}:\s*(\d+) kB", _STATUS.read_text())[0]) * 1024
 
 
@@ -55,9 +56,9 @@ def _measure_here(shape: Shape, kv_format: Format | None) -> int:
         for cache, role in zip(floats, "kv", strict=True)
     )
     out = np.ones((*q.shape[:-1], shape.v_head_dim), q.dtype)  # Zeros would not be resident yet.
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     fs.attention(q, k, v, out=out, causal=True, **shape.layout_options())
-    return _status_bytes("VmHWM") - before
+    return status_bytes("VmHWM") - before
 
 
 def _measure_backward_here(shape: Shape) -> int:
@@ -65,9 +66,9 @@ def _measure_backward_here(shape: Shape) -> int:
     tensors, options = shape.random(), {"causal": True, **shape.layout_options()}
     out, lse = fs.attention(*tensors, return_lse=True, **options)
     d_out = np.ones_like(out)
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     gradients = _core.attention_backward(*tensors, out, lse, d_out, None, False, options)
-    return _status_bytes("VmHWM") - before - sum(int(gradient.nbytes) for gradient in gradients[:3])
+    return status_bytes("VmHWM") - before - sum(int(gradient.nbytes) for gradient in gradients[:3])
 
 
 if __name__ == "__main__":

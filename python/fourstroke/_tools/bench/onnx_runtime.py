@@ -19,8 +19,6 @@ from fourstroke._tools.workload import Tensor
 
 version = str(onnxruntime.__version__)
 
-_MOST_SCORES = 1 << 27  # The standard operator holds them all in memory.
-
 
 def forms(problem: Problem) -> dict[str, Callable[[], Form]]:
     shape = problem.shape
@@ -33,7 +31,7 @@ def forms(problem: Problem) -> dict[str, Callable[[], Form]]:
         found["GroupQueryAttention"] = lambda: _group_query(problem)
     if shape.dtype == "float32" and problem.full and not shape.v_in_k:
         found["MultiHeadAttention"] = lambda: _multi_head(problem)
-    if shape.batch * shape.heads * shape.q_len * shape.kv_len <= _MOST_SCORES:
+    if problem.has_room_for_scores():
         found["Attention"] = lambda: _standard(problem)
     return found
 

@@ -24,7 +24,6 @@ from fourstroke._tools.workload import Tensor, aligned_empty
 version = str(ov.__version__).partition("-")[0]
 
 _PAGE_SIZE = 32  # The CPU plug-in has no other.
-_MOST_SCORES = 1 << 27  # ScaledDotProductAttention may hold them all in memory.
 _TYPES = {
     "float32": ov.Type.f32,
     "bfloat16": ov.Type.bf16,
@@ -41,7 +40,7 @@ def forms(problem: Problem) -> dict[str, Callable[[], Form]]:
         # Its float32 arithmetic reads no bfloat16 cache. A float16 one has as many bytes.
         cache = "float16" if (shape.dtype, _arithmetic(shape.dtype)) == ("bfloat16", "float32") else shape.dtype
         return {"PagedAttention": lambda: _paged(problem, {"KV_CACHE_PRECISION": _TYPES[cache]})}
-    if shape.batch * shape.heads * shape.q_len * shape.kv_len <= _MOST_SCORES and not shape.v_in_k:
+    if problem.has_room_for_scores() and not shape.v_in_k:
         return {"ScaledDotProductAttention": lambda: _unpaged(problem)}
     return {}
 

@@ -4,12 +4,11 @@ import dataclasses
 import importlib
 import importlib.util
 import sys
-import time
 from types import ModuleType
 
 from fourstroke._tools.bench.problem import Problem
 from fourstroke._tools.bench.rotation import cycling, rotating
-from fourstroke._tools.bench.rounds import fastest
+from fourstroke._tools.bench.rounds import fastest, timed
 from fourstroke._tools.bench.trial import Contender
 
 #: For each peer, the module here that has its `version` and `forms(problem)`, and the packages which that imports.
@@ -50,9 +49,7 @@ def best_form(name: str, problem: Problem, forms: str = "forms") -> Contender | 
             continue
         try:
             form = make()
-            start = time.perf_counter()
-            out = form.bind(*form.caches)()
-            seconds = time.perf_counter() - start
+            seconds, out = timed(form.bind(*form.caches))
         except Exception as refusal:  # ONNX Runtime's errors have no narrower base.
             print(f"{name} ({label}) is left out: {refusal}", file=sys.stderr)
             continue

@@ -11,6 +11,7 @@ from fourstroke._tools.bench.trial import Call
 from fourstroke._tools.workload import Shape, Tensor, aligned_empty
 
 _MOST_DECODE_TOKENS = 8
+_MOST_HELD_SCORES = 1 << 27
 
 
 def aligned_copy(tensor: Tensor) -> Tensor:
@@ -54,6 +55,11 @@ class Problem:
         begins, ends = self._key_ranges()
         pairs = np.sum(ends - begins if self.mask is None else self.visible()) / len(self.kv_lens)
         return 2.0 * shape.batch * shape.heads * float(pairs) * (shape.head_dim + shape.v_head_dim)
+
+    def has_room_for_scores(self) -> bool:
+        """For a peer that holds them all in memory."""
+        shape = self.shape
+        return shape.batch * shape.heads * shape.q_len * shape.kv_len <= _MOST_HELD_SCORES
 
     def kv_bytes(self) -> float:
         begins, ends = self._key_ranges()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ _LONG_CALL_SECONDS = 0.3
 _SPIN_SECONDS = 0.015  # how long idle OpenMP threads may keep a core busy
 _TRIAL_SECONDS = 1.0
 _ROUNDS = (5, 25)
+
+_Reading = TypeVar("_Reading")
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,20 @@ def fastest(first_seconds: dict[Contender, float]) -> Contender:
     return min(best, key=best.__getitem__)
 
 
-def interleave(steps: Sequence[Callable[[], float]], rounds: int | None) -> list[list[float]]:
-    readings: list[list[float]] = [[] for _ in steps]
+def timed(call: Callable[[], _Reading]) -> tuple[float, _Reading]:
+    """The seconds that one call takes, and its result."""
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    return timed(call)[0]
+
+
+def interleave(steps: Sequence[Callable[[], _Reading]], rounds: int | None) -> list[list[_Reading]]:
+    """Runs the steps in turns, and gives what each has returned in each round."""
+    readings: list[list[_Reading]] = [[] for _ in steps]
     least, most = (rounds, rounds) if rounds else _ROUNDS
     deadline = time.perf_counter() + _TRIAL_SECONDS
     for done in range(most):

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from fourstroke import _core
 from fourstroke._tools.accuracy import as_bshd, relative_error, tolerance
 from fourstroke._tools.bench import peers
 from fourstroke._tools.bench.problem import Problem
-from fourstroke._tools.bench.rounds import fastest
+from fourstroke._tools.bench.rounds import fastest, timed
 from fourstroke._tools.bench.trial import Call, Case, Contender, Setting, Trial, always
 from fourstroke._tools.workload import Shape, Tensor, normal
 
@@ -78,14 +77,12 @@ def both_passes(problem: Problem) -> Trial:
             call: Call = adapter.with_backward(forward, adapter.to_torch(problem.arranged(d_out, layout)))
             return call
 
-        check, start = step(gradients.sparse_d_out), time.perf_counter()
-        found = check()
-        seconds = time.perf_counter() - start
+        seconds, found = timed(step(gradients.sparse_d_out))
         error = gradients.error([adapter.to_numpy(gradient) for gradient in found], layout)
         return Contender(name, always(step(gradients.d_out)), error, form), seconds
 
     tensors = map(adapter.to_torch, (problem.q, problem.k, problem.v))
-    ours = contender(
+    ours, _ = contender(
         "fourstroke", "", functools.partial(fs.attention, *tensors, **problem.options), problem.shape.layout
     )
     rivals = {}
@@ -97,9 +94,7 @@ def both_passes(problem: Problem) -> Trial:
         else:
             print(f"torch ({label}) is left out: its error is {rival.error:.1e}", file=sys.stderr)
     flops = (1 + _BACKWARD_WORK) * problem.flops()
-    return Trial(
-        ours[0], gradients.tolerance, flops, problem.kv_bytes(), [fastest(rivals)] if rivals else [], cold=False
-    )
+    return Trial(ours, gradients.tolerance, flops, problem.kv_bytes(), [fastest(rivals)] if rivals else [], cold=False)
 
 
 def case(name: str, trial: Callable[[Problem], Trial], sizes: tuple[int, ...], **pattern: Any) -> Case:

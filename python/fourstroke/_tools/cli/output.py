@@ -55,6 +55,6 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A scratch file that becomes `path` if the block succeeds. Enter it before the work, to fail early."""
+    """_files.replacing(), whose scratch file also goes if the command is terminated."""
     with _unwinding_on_signals(), _files.replacing(path) as scratch:
         yield scratch
