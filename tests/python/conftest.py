@@ -11,7 +11,7 @@ def calls(monkeypatch):
     """The q, k and v of each forward pass that the extension computes. Seeds PyTorch, and renews patch()'s warnings."""
     import torch
     from fourstroke import _core
-    from fourstroke.torch import _router
+    from fourstroke.torch import _limits
 
     def attention(*arguments, original=_core.attention):
         result = original(*arguments)
@@ -20,6 +20,6 @@ def calls(monkeypatch):
 
     seen = []
     torch.manual_seed(0)
-    monkeypatch.setattr(_router, "_reasons_given", set())
+    monkeypatch.setattr(_limits, "_reasons_given", set())
     monkeypatch.setattr(_core, "attention", attention)
     return seen

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fourstroke import _calls, _core
 from fourstroke.torch._fused import empty_result, with_strides_of
-from fourstroke.torch._router import leave, next_kernel, why_not
+from fourstroke.torch._limits import leave, why_not
+from fourstroke.torch._router import next_kernel
 from fourstroke.torch._types import check_one_type
 from fourstroke.torch._varlen import packed_options
 

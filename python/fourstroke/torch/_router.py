@@ -5,7 +5,6 @@ comes down to PyTorch's fused operator, now or in a graph that runs later, the k
 """
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,17 +21,16 @@ from fourstroke._arrays.torch_internals import (
 )
 from fourstroke.torch._autograd import PLAIN_TYPES
 from fourstroke.torch._fused import is_fused
+from fourstroke.torch._limits import DTYPES, leave, why_not
 from fourstroke.torch._sdpa import scaled_dot_product_attention
 from fourstroke.torch._types import MixedTypes
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 
-MAX_WIDTH = 1024
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _NOT_FLASH = "calls for which sdpa_kernel() rules out FLASH_ATTENTION"
+#: Joins the key of each graph that torch.compile caches on disk under the patch.
 _TAG = "+fourstroke"
 _CAN_TAG = torch.__version__ >= "2.7"
-_reasons_given: set[str] = set()
 
 
 def route(
@@ -129,23 +127,3 @@ def _why_not_now(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return "torch.func transforms of calls that PyTorch does not fuse" if may_transform() else None
     subclasses = [f"a {type(x).__name__}" for x in (q, k, v) if type(x) not in PLAIN_TYPES]
     return subclasses[0] if subclasses else None
-
-
-def why_not(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    """The reason that the types and shapes give to leave a call to PyTorch, if there is one."""
-    if q.dtype not in DTYPES:
-        return str(q.dtype)
-    if min(q.ndim, k.ndim, v.ndim) < 2 or (q.ndim > 2 and q.shape[-3] == 0):
-        return "tensors without heads"
-    if not (0 < q.shape[-1] <= MAX_WIDTH and 0 < v.shape[-1] <= MAX_WIDTH):
-        return f"head widths outside 1 to {MAX_WIDTH}"
-    if min(k.ndim, v.ndim) > 2 and k.shape[-3] != v.shape[-3] and min(k.shape[-3], v.shape[-3]) != 1:
-        return "key and value with different head counts"
-    return None
-
-
-def leave(reason: str) -> None:
-    _calls.left(reason)
-    if reason not in _reasons_given:
-        _reasons_given.add(reason)
-        warnings.warn(f"Fourstroke does not take {reason}; PyTorch computes such attention", stacklevel=3)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fourstroke._quantized import Quantized
 from fourstroke.torch._autograd import attention, autocast, needs_gradient
 from fourstroke.transformers import _models, _packing
-from fourstroke.transformers._keywords import refuse_unknown
+from fourstroke.transformers._keywords import refuse_unknown, score_options
 from fourstroke.transformers._mask import Rules, options_of
 
 
@@ -57,7 +57,7 @@ def attention_forward(
             offsets = _packing.by_row(cu_seq_lens_q, q, row_offsets), _packing.by_row(cu_seq_lens_k, k, row_offsets)
     if attention_mask is None and offsets is None and options["causal"] and q.shape[1] > 1:
         options["q_offset"] = 0  # Any further keys are the empty slots of a static cache.
-    options |= {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout_p": dropout or None}
+    options |= score_options(dropout, scaling, softcap, s_aux)
 
     if position_bias is not None:
         _add_mask(options, position_bias)

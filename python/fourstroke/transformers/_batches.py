@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fourstroke.torch._autograd import autocast
-from fourstroke.transformers._keywords import refuse_unknown
+from fourstroke.transformers._keywords import refuse_unknown, score_options
 
 KEYWORD = "fourstroke_batch"
 
@@ -42,7 +42,7 @@ def _attend(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    options = {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout_p": dropout or None}
+    options = score_options(dropout, scaling, softcap, s_aux)
     others["attention_mask"] = attention_mask
     out = batch.attend(module, autocast(query), key, value, options, others)
     refuse_unknown(module, others)

@@ -1,8 +1,8 @@
 """Joins transformers' continuous batching, which has no hook for an attention function of ours.
 
-Two of its methods are wrapped, and they do as before for any other implementation. Every name from its insides is in
-this module. Without those that lead to the pages, transformers gathers the keys for us; without the others, it or we
-refuse.
+Two of its methods are wrapped, and they do as before for any other implementation. Every private name that this
+takes is in this module. If a release of transformers drops one that leads to the pages, it gathers the keys for us,
+which is slower. If it drops another, the call is refused.
 """
 
 import contextlib
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from fourstroke.transformers._batches import KEYWORD
-from fourstroke.transformers._models import NAME
+from fourstroke.transformers._limits import why_not_here
+from fourstroke.transformers._models import is_ours
 from fourstroke.transformers._paged import Pools, Step, Update, refusal
-from fourstroke.transformers._private import implementation, supports_sdpa
+from fourstroke.transformers._private import supports_sdpa
 
 
 class _Session:
@@ -77,10 +78,6 @@ def _pools(cache: Any, layer: int) -> Pools | None:
     return pools
 
 
-def _is_ours(config: Any) -> bool:
-    return implementation(config) == NAME
-
-
 def install() -> None:
     try:
         from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache
@@ -92,14 +89,14 @@ def install() -> None:
 
     @functools.wraps(switch)
     def keep_ours(manager: Any, model: Any, *arguments: Any, **keywords: Any) -> None:
-        if _is_ours(model.config) and (model.device.type != "cpu" or model.dtype is torch.float64):
+        if is_ours(model.config) and why_not_here(model.device, model.dtype):
             model.set_attn_implementation("sdpa" if supports_sdpa(type(model)) else "eager")
-        if not _is_ours(model.config):
+        if not is_ours(model.config):
             switch(manager, model, *arguments, **keywords)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(cache: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: Any) -> Any:
-        if not _is_ours(cache.config):
+        if not is_ours(cache.config):
             return gather(cache, key_states, value_states, layer_idx, kwargs)
         session = sessions.get(cache) or sessions.setdefault(cache, _Session())
         return session.update(gather, cache, key_states, value_states, layer_idx, kwargs)

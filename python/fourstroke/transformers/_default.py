@@ -14,20 +14,22 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache, PreTrainedModel
-from transformers.utils.import_utils import is_torchdynamo_exporting
 
 from fourstroke import _calls
-from fourstroke.torch._router import DTYPES, MAX_WIDTH
+from fourstroke.torch._limits import DTYPES, MAX_WIDTH
 from fourstroke.transformers import _attention, _models, _private
+from fourstroke.transformers._batches import KEYWORD
 from fourstroke.transformers._cache import replace_layers
 from fourstroke.transformers._keywords import first_unknown
+from fourstroke.transformers._limits import why_not_here
 from fourstroke.transformers._mask import Rules
 from fourstroke.transformers._models import NAME
 from fourstroke.transformers._unpad import unpad
 
-_HONOURED = frozenset(inspect.signature(_attention.attention_forward).parameters)
-#: With any name but "eager" and "sdpa", they prepare arguments that only a GPU kernel reads.
+_HONOURED = frozenset([*inspect.signature(_attention.attention_forward).parameters, KEYWORD])
+#: With an attention of any name but "eager" and "sdpa", these model types prepare arguments that only a GPU kernel reads.
 _GO_BY_THE_NAME = frozenset({"minimax_m3_vl_text"})
+#: The modules of sentence-transformers that never read a padded position.
 _SKIP_PADDING = frozenset({"Dense", "Normalize", "Pooling", "Transformer"})
 
 
@@ -57,7 +59,7 @@ def take_over() -> None:
 
 
 def unpad_sentence_transformers() -> None:
-    """Elsewhere a program may read the padded positions of an encoder. These modules of that library never do."""
+    """Calls unpad() on each new SentenceTransformer. Any other program might read the padded positions."""
     kind = importlib.import_module("sentence_transformers").SentenceTransformer
     build = kind.__init__
 
@@ -66,7 +68,7 @@ def unpad_sentence_transformers() -> None:
         build(model, *arguments, **keywords)
         names = {type(part).__name__ if type(part).__module__.startswith("sentence_") else None for part in model}
         configs = [part.config for part in model.modules() if isinstance(part, PreTrainedModel)]
-        if names <= _SKIP_PADDING and all(_private.implementation(config) == NAME for config in configs):
+        if names <= _SKIP_PADDING and all(map(_models.is_ours, configs)):
             with contextlib.suppress(ValueError):  # It then runs padded.
                 unpad(model)
 
@@ -85,23 +87,13 @@ def _why_not_the_model(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _why_not_here(device: torch.device | str, dtype: torch.dtype) -> str | None:
-    if (kind := torch.device(device).type) != "cpu":
-        return f"tensors on {kind}"
-    if dtype not in DTYPES:
-        return str(dtype).removeprefix("torch.")
-    if torch.jit.is_tracing() or is_torchdynamo_exporting() or torch.onnx.is_in_onnx_export():  # type: ignore[attr-defined, no-untyped-call]
-        return "an export, which has to run without Fourstroke"
-    return None
-
-
 def _why_not_the_call(layer: torch.nn.Module, query: Tensor, value: Any, keywords: dict[str, Any]) -> str | None:
     if type(query) not in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling():
         return f"tensors of type {type(query).__name__}"
     if max(query.shape[-1], value.shape[-1]) > MAX_WIDTH:
         return f"heads wider than {MAX_WIDTH}"
-    others = {name: value for name, value in keywords.items() if name not in _HONOURED and "fourstroke" not in name}
-    return _why_not_here(query.device, query.dtype) or first_unknown(layer, others)
+    others = {name: value for name, value in keywords.items() if name not in _HONOURED}
+    return why_not_here(query.device, query.dtype) or first_unknown(layer, others)
 
 
 def _or_default_attention(ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -135,7 +127,7 @@ def _or_default_mask(ours: Callable[..., Any]) -> Callable[..., Any]:
     masks = AttentionMaskInterface()  # type: ignore[no-untyped-call]
 
     def make_mask(**request: Any) -> Any:
-        if _why_not_here(request.get("device", "cpu"), request.get("dtype", torch.float32)) is None:
+        if why_not_here(request.get("device", "cpu"), request.get("dtype", torch.float32)) is None:
             return ours(**request)
         return masks["sdpa" if _models.defaults_to_sdpa(request.get("config")) else "eager"](**request)
 
@@ -146,6 +138,6 @@ def _append_in_place(model: PreTrainedModel, cache: Any) -> None:
     """The cache keeps its type, and its layers give tensors as before. They are views, which a crop() can outdate."""
     if isinstance(cache, EncoderDecoderCache):
         cache = cache.self_attention_cache
-    is_ours = _private.implementation(model.config.get_text_config(decoder=True)) == NAME
+    is_ours = _models.is_ours(model.config.get_text_config(decoder=True))
     if is_ours and type(cache) is DynamicCache and model.device.type == "cpu":
         replace_layers(cache, model.config)

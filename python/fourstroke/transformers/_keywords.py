@@ -6,6 +6,7 @@ A model hands its own keywords down through every layer, so all sorts arrive: la
 import functools
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -37,6 +38,11 @@ HARMLESS = frozenset(
 )
 #: transformers' own layers and attention functions give these a meaning that we do not have.
 REFUSED = frozenset({"block_indices", "block_table", "cache", "head_mask", "output_attentions"})
+
+
+def score_options(dropout: float, scaling: float | None, softcap: float | None, s_aux: object) -> dict[str, Any]:
+    """As options of attention(). To transformers, a dropout or a soft cap of 0 is none."""
+    return {"scale": scaling, "softcap": softcap or None, "sinks": s_aux, "dropout_p": dropout or None}
 
 
 def refuse_unknown(layer: torch.nn.Module, keywords: Mapping[str, object]) -> None:

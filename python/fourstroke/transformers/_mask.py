@@ -62,8 +62,8 @@ for _name in _OPERATORS.split():
     setattr(Rules, f"__{_name}__", _on_the_matrix(f"__{_name}__"))
 
 
-#: The rules that a matrix was made from, which the kernel runs faster, and how the matrix was then. Under its storage
-#: they are also found for the detached copy that activation checkpointing makes.
+#: For each matrix that we made: its state then, which shows later edits, and its rules, which the kernel runs faster.
+#: The key is its storage, which the detached copy that activation checkpointing makes has too.
 _origins: weakref.WeakKeyDictionary[Any, tuple[object, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 

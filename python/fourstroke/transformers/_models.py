@@ -46,23 +46,29 @@ _COMPUTE_WITH_CACHED_STATES = frozenset(
 )
 
 
+def is_ours(config: object) -> bool:
+    return _private.implementation(config) == NAME
+
+
 def passes_mask_on(config: object) -> bool:
     """Whether the mask that is made for this config goes straight to the attention function."""
-    return bool(_facts(type(config))[0])
+    passes_on, _ = _facts(type(config))
+    return bool(passes_on)
 
 
 def passes_cached_states_on(config: PreTrainedConfig) -> bool:
     """Whether what the cache returns goes straight to our attention function, which reads it quantized."""
     return (
-        _private.implementation(config) == NAME
+        is_ours(config)
         and config.model_type not in _COMPUTE_WITH_CACHED_STATES
         and not hasattr(config, "kv_lora_rank")
-        and _facts(type(config))[0]
+        and passes_mask_on(config)
     )
 
 
 def defaults_to_sdpa(config: object) -> bool:
-    return bool(_facts(type(config))[1])
+    _, supports_sdpa = _facts(type(config))
+    return bool(supports_sdpa)
 
 
 def is_built_in(layer: torch.nn.Module) -> bool:
@@ -96,7 +102,7 @@ _checked: weakref.WeakValueDictionary[int, PreTrainedConfig] = weakref.WeakValue
 def check_new_model(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
     """A hook for each module that gets a child. transformers has none for a model that is being built."""
     config = getattr(parent, "config", None) if isinstance(parent, PreTrainedModel) else None
-    if config is None or _private.implementation(config) != NAME or id(config) in _checked:
+    if config is None or not is_ours(config) or id(config) in _checked:
         return
     model = type(parent)
     remedy = 'load it without attn_implementation, and call fourstroke.torch.patch() if it supports "sdpa"'
@@ -126,7 +132,7 @@ _known: dict[type, tuple[bool, bool]] = {}
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _facts(config: type) -> tuple[bool, bool]:
-    """Whether the models of a config's class hand anything to the attention function, and whether they support sdpa."""
+    """Whether the models of a config's class pass on masks that are no matrix, and whether they support sdpa."""
     if config not in _known:
         kinds = [kind for kind in config.__mro__ if kind is not PreTrainedConfig]
         models = [model for model in _subclasses(PreTrainedModel) if model.config_class in kinds]

@@ -40,7 +40,7 @@ class Request:
 
 def find_rules(request: Request) -> dict[str, Any] | None:
     """Options of attention(), and for packed documents `row_offsets`. None if no rules are sure to give the mask."""
-    # An int would recompile each step.
+    # As an int, the offset would make torch.compile compile each step of decoding anew.
     q_offset = torch.zeros(1, dtype=torch.int64, device=request.device) + (request.q_offset - request.kv_offset)
     rules: dict[str, Any] | None
     if request.function is masking_utils.causal_mask_function:

@@ -121,7 +121,8 @@ class Store:
             self._move(self._parts(self.start, self.stop), position + count)
         self.stop = position + count
         if self.format is None:
-            # Autograd may have saved the earlier tokens for q's gradient. They stay, so this is no change to it.
+            # Autograd may have saved the earlier tokens for q's gradient. They stay as they are, so the write goes
+            # through .data, which autograd does not count as a change.
             unseen = torch.is_grad_enabled() and not torch.compiler.is_compiling()
             (self.arrays[0].data if unseen else self.arrays[0]).narrow(-2, position, count).copy_(new)
         else:

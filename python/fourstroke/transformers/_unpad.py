@@ -16,8 +16,8 @@ from fourstroke._arrays.torch_internals import is_traced
 from fourstroke.torch._autograd import attention, autocast
 from fourstroke.transformers._batches import KEYWORD, tokens_first
 from fourstroke.transformers._encoders import find_encoders, layers_of
-from fourstroke.transformers._models import NAME
-from fourstroke.transformers._private import implementation
+from fourstroke.transformers._limits import why_not_here
+from fourstroke.transformers._models import NAME, is_ours
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,12 +93,12 @@ class Packing:
 
 
 def _forward(encoder: Any, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    if is_traced() or implementation(encoder.config) != NAME:
+    if is_traced() or not is_ours(encoder.config):
         return forward(*arguments, **keywords)
     if arguments:
         keywords = dict(**inspect.signature(forward).bind_partial(*arguments).arguments, **keywords)
     # Under `fourstroke exec` these calls go to the model's default attention, which knows nothing of packing.
-    is_left = encoder.device.type != "cpu" or encoder.dtype is torch.float64 or keywords.get("output_attentions")
+    is_left = why_not_here(encoder.device, encoder.dtype) or keywords.get("output_attentions")
     if is_left or (packing := _packing_for(encoder.config, keywords)) is None:
         return forward(**keywords)
     if encoder.config.model_type != "esm":  # whose embeddings count the real tokens

@@ -39,7 +39,7 @@ def _padded(model, inputs, side):
     return inputs | {"attention_mask": mask}
 
 
-def _outputs(model, inputs):
+def outputs_of(model, inputs):
     """Without the padded positions, at which a query may see no key."""
     torch.manual_seed(0)
     np.random.seed(0)
@@ -50,7 +50,7 @@ def _outputs(model, inputs):
 
 def _gradients(model, inputs):
     model.zero_grad()
-    outputs = [x for x in _outputs(model, inputs) if x.requires_grad]
+    outputs = [x for x in outputs_of(model, inputs) if x.requires_grad]
     generator = torch.Generator().manual_seed(1)
     sum((x * torch.randn(x.shape, generator=generator)).sum() for x in outputs).backward()
     return [*outputs, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])]
@@ -71,7 +71,7 @@ def _padded_if_possible(model, inputs):
 @torch.no_grad()
 def forward(model, inputs):
     """In place of `plain`, for a model that has no gradients."""
-    return _outputs(model, inputs)
+    return outputs_of(model, inputs)
 
 
 def plain(model, inputs):
@@ -80,13 +80,13 @@ def plain(model, inputs):
 
 @torch.no_grad()
 def padded(model, inputs):
-    return _outputs(model, _padded(model, inputs, "right"))
+    return outputs_of(model, _padded(model, inputs, "right"))
 
 
 @torch.no_grad()
 def long_and_padded(model, inputs):
     with _as_if_long():
-        return _outputs(model, _padded(model, inputs, "left" if model.can_generate() else "right"))
+        return outputs_of(model, _padded(model, inputs, "left" if model.can_generate() else "right"))
 
 
 def checkpointed(model, inputs):
@@ -118,13 +118,13 @@ def packed(model, inputs):
     inputs |= {"position_ids": torch.arange(length).repeat(1, 2), "use_cache": False}
     inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": length, "max_length_k": length}
     with _as_if_long():
-        return _outputs(model, inputs)[:1]
+        return outputs_of(model, inputs)[:1]
 
 
 def apart(model, inputs):
     """What `packed` may give as well: some models ignore the offsets unless their attention is flash attention."""
     positions = torch.arange(inputs["input_ids"].shape[1]).repeat(2, 1)
-    return [x.flatten(0, -2)[None] for x in _outputs(model, inputs | {"position_ids": positions})[:1]]
+    return [x.flatten(0, -2)[None] for x in outputs_of(model, inputs | {"position_ids": positions})[:1]]
 
 
 def _generate(model, inputs, **settings):
@@ -161,10 +161,10 @@ def compiled(model, inputs):
     """The rival runs as it is."""
     inputs = _padded_if_possible(model, inputs)
     if model.config._attn_implementation != "fourstroke":
-        return _outputs(model, inputs)
+        return outputs_of(model, inputs)
     torch.compiler.reset()
     with _as_if_long():
-        return _outputs(torch.compile(model, backend="eager"), inputs)
+        return outputs_of(torch.compile(model, backend="eager"), inputs)
 
 
 CHECKS = [

@@ -75,7 +75,7 @@ def _shrink(name):
 @torch.no_grad()
 def _runs(model, given):
     with contextlib.suppress(Exception):
-        outputs = checks._outputs(model, given)
+        outputs = checks.outputs_of(model, given)
         return bool(outputs) and all(x.isfinite().all() for x in outputs)
     return False
 

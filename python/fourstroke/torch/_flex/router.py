@@ -20,7 +20,7 @@ from fourstroke import _calls
 from fourstroke._arrays.torch_internals import assume_constant, is_recorded, may_break_graph
 from fourstroke.torch._autograd import PLAIN_TYPES
 from fourstroke.torch._flex.attention import PYTORCH_MODULE, flex_attention
-from fourstroke.torch._router import DTYPES, leave
+from fourstroke.torch._limits import DTYPES, leave
 
 
 def _route(pytorch: Callable[..., Any], query: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -63,7 +63,7 @@ def _compiler_lets_us_run() -> bool:
 
 
 def _stand_in(query, *arguments, **keywords):  # type: ignore[no-untyped-def]
-    """This code runs with the globals of PyTorch's module."""
+    """The code that PyTorch's function gets. It runs with the globals of that module, where _redirected() puts two."""
     return _fourstroke_route(_fourstroke_original, query, *arguments, **keywords)  # type: ignore[name-defined]  # noqa: F821
 
 
@@ -72,7 +72,7 @@ def _redirected(module: types.ModuleType) -> Iterator[None]:
     function = module.flex_attention
     original = types.FunctionType(function.__code__, vars(module), function.__name__, function.__defaults__)
     original.__kwdefaults__ = function.__kwdefaults__
-    # These two stay afterwards, for calls that are under way.
+    # These names stay after the patch has ended, for calls that are still under way.
     vars(module).update(_fourstroke_route=_route, _fourstroke_original=original)
     function.__code__, function.__defaults__, function.__wrapped__ = _stand_in.__code__, None, original
     try:
@@ -85,7 +85,7 @@ def _redirected(module: types.ModuleType) -> Iterator[None]:
 class _WhenImported(threading.local):
     """Importing PyTorch's module takes long, so the patch waits until the program does."""
 
-    searching = False
+    searching = False  # Each thread has its own. While it is set, the other finders are being asked.
 
     def __init__(self, action: Callable[[types.ModuleType], object]) -> None:
         self._action = action
