@@ -56,6 +56,9 @@ OTHER_FORMS = [
         x.detach() * torch.as_tensor(x) + x.new_full((), 2) + torch.full_like(x, 3) + x.to(torch.int64).to(x.dtype)
     ),
     lambda x: torch.add(x, x, alpha=3) + torch.sub(1, x, alpha=2) + torch.ops.aten.tanh.default(x),
+    lambda x: x + x.to(int) + x.to(bool) + x.long().to(float) / 2 + x.type("torch.LongTensor") + x.to("cpu"),
+    lambda x: x * torch.full_like(x, 2.5, dtype=int) + x.type(torch.IntTensor) + x.type_as(torch.tensor(1)),
+    lambda x: x * torch.no_grad()(lambda: x.tanh() * x)() + torch.no_grad()(x.clone)() * x.tanh(),
 ]
 
 
@@ -137,6 +140,40 @@ def test_a_captured_tensor_of_any_type_and_strides(dtype):
         assert evaluate(read, torch.arange(20)).tolist() == [read(i) for i in torch.arange(20)]
 
 
+def test_a_row_of_a_table_can_be_unpacked():
+    points = torch.arange(40).view(20, 2) % 7
+
+    def read(i):
+        x, y = points[i]
+        return x * y + len(points[i]) + points[i].size(0)
+
+    assert evaluate(read, torch.arange(20)).tolist() == [read(i) for i in torch.arange(20)]
+
+
+def test_a_learned_table_may_also_be_read_without_its_gradient():
+    def reads(table):
+        view = table.T
+
+        def score_mod(s, b, h, i, j):
+            with torch.no_grad():
+                frozen = view[h, j % 5]
+            return s * frozen + view[h, i % 5] * (j % 2)
+
+        return score_mod
+
+    assert_like_pytorch(qkv(), reads, [torch.randn(5, 4)])
+
+
+def test_a_function_may_be_undefined_for_the_pairs_that_the_mask_hides():
+    inputs = [x.requires_grad_() for x in (*qkv(1, 2, 2), torch.rand(2))]
+    causal = create_block_mask(lambda b, h, i, j: j <= i, None, None, 70, 150, "cpu")
+    outs = [
+        flex_attention(*inputs[:3], lambda s, b, h, i, j, f=f: s * inputs[3][h] * f(i - j).log1p(), causal)
+        for f in (lambda distance: distance, lambda distance: distance.clamp(min=0))
+    ]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), inputs) for out in outs))
+
+
 def random_program(seed, tables):
     """A score_mod and a mask_mod. Only integers decide where they jump, so rounding changes no branch."""
     by_pair, by_head, scalar = tables
@@ -194,6 +231,11 @@ def test_a_random_program(seed):
         (lambda s, b, h, i, j: s @ s, "matmul"),
         (lambda s, b, h, i, j: s + torch.rand(()), "rand"),
         (lambda s, b, h, i, j: s + torch.rand_like(s), "rand_like"),
+        (lambda s, b, h, i, j: s + torch.empty(()).uniform_(), "uniform_"),
+        (lambda s, b, h, i, j: s * F.dropout(torch.ones(())), "dropout"),
+        (lambda s, b, h, i, j: -s if s.is_cuda else s, "is_cuda"),
+        (lambda s, b, h, i, j: s + np.ones(9)[h], "NumPy array"),
+        (lambda s, b, h, i, j: s.to(complex), "complex"),
         (lambda s, b, h, i, j: s if i > j else -s, "Python bool"),
         (lambda s, b, h, i, j: math.exp(s), "Python float"),
         (lambda s, b, h, i, j: s + [1, 2][h], "Python int"),

@@ -13,6 +13,7 @@ from fourstroke.torch._autograd import autocast
 from fourstroke.torch._derivatives import refuse_second_derivative
 from fourstroke.torch._flex import programs
 from fourstroke.torch._flex.blocks import read_blocks
+from fourstroke.torch._types import check_head_counts
 
 PYTORCH_MODULE = "torch.nn.attention.flex_attention"
 
@@ -78,11 +79,11 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, enable_gqa: bool
             raise TypeError(f"{name} is a {what}; expected a plain tensor")
         if x.ndim != 4:
             raise ValueError(f"{name} has shape {list(x.shape)}; expected [batch, heads, tokens, head_dim]")
-    if q.shape[1] != k.shape[1] and not enable_gqa:
-        raise ValueError(f"query has {q.shape[1]} heads and key has {k.shape[1]}; expected as many, or enable_gqa=True")
+    check_head_counts(q.shape[1], k.shape[1], enable_gqa)
     if may_autocast():
         q, k, v = autocast(q), autocast(k), autocast(v)
-    if block_mask is not None and len(k) == len(v) == 1 != len(q):  # as with pages, which the mask shares out
+    if block_mask is not None and len(k) == len(v) == 1 != len(q):
+        # One pool of pages serves the whole batch, and the mask says which belong to each sequence.
         k, v = k.expand(len(q), -1, -1, -1), v.expand(len(q), -1, -1, -1)
     return q, k, v
 
@@ -92,11 +93,11 @@ class _Call(NamedTuple):
 
     options: dict[str, Any]
     mask: tuple[_core.Program, object] | None  #: With the partial blocks.
-    mask_tensors: int
+    mask_tensors: int  #: How many there are.
     score: programs.Instructions | None
 
     def mods(self, captured: tuple[Tensor, ...], gradients: list[Tensor | None] | None = None) -> tuple[Any, Any]:
-        """As the extension takes them."""
+        """mask_mod and score_mod as the extension takes them; for the backward pass, with the captured `gradients`."""
         mask = self.mask and (self.mask[0], captured[: self.mask_tensors], self.mask[1])
         if self.score is None:
             return mask, None

@@ -18,6 +18,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def named(names: str) -> Callable[[_Function], _Function]:
+    """Registers a function under each of PyTorch's names for it."""
+
     def register(function: _Function) -> _Function:
         FUNCTIONS.update(dict.fromkeys(names.split(), function))
         return function
@@ -89,7 +91,7 @@ def floor_divide(a: Any, other: Any) -> Any:
     a, b = promote(a, other, least=int)
     if a.kind is float:
         return of_floats("round", (a - remainder(a, b)) / b)
-    return a >> b.number.bit_length() - 1 if _is_power_of_two(b) else Symbol("int_divide", int, a, b)
+    return a >> (b.number.bit_length() - 1) if _is_power_of_two(b) else Symbol("int_divide", int, a, b)
 
 
 @named("mod remainder")
@@ -97,7 +99,7 @@ def remainder(a: Any, other: Any) -> Any:
     """With the sign of the divisor."""
     a, b = promote(a, other, least=int)
     if a.kind is int:
-        return a & b.number - 1 if _is_power_of_two(b) else a - a // b * b
+        return a & (b.number - 1) if _is_power_of_two(b) else a - a // b * b
     rest = of_floats("fmod", a, b)
     return where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
@@ -118,11 +120,11 @@ def power(base: Any, exponent: Any) -> Any:
     if base.kind is float:
         return of_floats("sqrt", base) if n == 0.5 else of_floats("pow", base, exponent)
     # By squaring. From 32 on, a power overflows unless its base is -1, 0 or 1, and then only the parity counts.
-    bits = where(exponent < 0, exponent & 1, where(exponent > 33, exponent & 1 | 32, exponent))
+    bits = where(exponent < 0, exponent & 1, where(exponent > 33, (exponent & 1) | 32, exponent))
     result, square = 1, base
     for place in range(6):
-        result = where(bits >> place & 1, square, 1) * result
-        square = power(where(bits >> place > 1, square, 1), 2)
+        result = where((bits >> place) & 1, square, 1) * result
+        square = power(where((bits >> place) > 1, square, 1), 2)  # A square that no bit needs must not overflow.
     return where((exponent < 0) & (abs(base) != 1), 0, result)
 
 
@@ -206,17 +208,31 @@ def gelu(x: Any, approximate: str = "none") -> Any:
 # Types
 
 
-@named("to type type_as")
+_PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+@named("to type_as")
 def to(x: Any, *targets: Any, dtype: Any = None, **placement: Any) -> Any:
     """Every float type is float32 here, and every integer type int32. A narrower integer would wrap, and is refused."""
     for target in (*targets, dtype):
-        wanted = getattr(target, "dtype", target)
-        if not isinstance(wanted, torch.dtype):
+        wanted = _PYTHON_TYPES.get(target) or getattr(target, "dtype", target)
+        if not isinstance(wanted, torch.dtype):  # a device, for example
             continue
         if wanted.itemsize < (2 if wanted.is_floating_point else 4) and wanted is not torch.bool:
             refuse(f"a conversion to {wanted}")
         return convert(x, kind_of(wanted))
     return x
+
+
+@named("type")
+def _type(x: Any, dtype: Any, **placement: Any) -> Any:
+    """This one also takes names such as "torch.LongTensor"."""
+    return to(x, torch.empty(0, device="cpu").type(dtype))
+
+
+@named("detach")
+def _detach(x: Any) -> Any:
+    return Symbol("copy", lift(x).kind, lift(x))
 
 
 def _filled(x: Any, fill_value: Any, dtype: Any = None, **placement: Any) -> Any:
@@ -261,12 +277,13 @@ _SHORT: dict[str, Callable[..., Any]] = {
     "elu": lambda x, alpha=1.0, inplace=False: where(x > 0, x, alpha * where(x > 0, 0, x).expm1()),
     "silu": lambda x, inplace=False: x * sigmoid(x),
     "log_sigmoid": lambda x: -softplus(-x),
-    "detach": lambda x: Symbol("copy", lift(x).kind, lift(x)),
-    "pos positive clone contiguous cpu": lambda x: x,
+    "clone": lambda x: x if torch.is_grad_enabled() or not isinstance(x, Symbol) else _detach(x),
+    "pos positive contiguous cpu": lambda x: x,
     "float double half bfloat16": lambda x: convert(x, float),
     "int long": lambda x: convert(x, int),
     "bool": lambda x: convert(x, bool),
     "dim": lambda x: x.ndim,
+    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
     "full_like": _filled,
     "zeros_like": lambda x, **keywords: _filled(x, 0, **keywords),
     "ones_like": lambda x, **keywords: _filled(x, 1, **keywords),

@@ -2,9 +2,11 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -18,7 +20,7 @@ Instructions: TypeAlias = tuple[tuple[str, tuple[int, ...], int], ...]
 
 _SCORE = Symbol("score", float)
 _INDICES = [Symbol(name, int) for name in ("sequence", "head", "query", "key")]
-_RANDOM = frozenset(["rand", "randn", "randint", "randperm", "rand_like", "randn_like", "bernoulli", "normal"])
+_RANDOM = re.compile(r"(rand\w*|bernoulli|cauchy|exponential|geometric|(log_)?normal|multinomial|poisson|uniform)_?")
 _CACHED_PROGRAMS = 256
 
 
@@ -28,15 +30,17 @@ class Trace(NamedTuple):
 
 
 class _Tracing(TorchFunctionMode):
-    """Sees the functions that make tensors, which never ask their arguments."""
+    """Sees the functions that make new tensors, such as torch.rand and torch.tensor. No symbol hears of those."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        if name in _RANDOM:  # A number drawn while tracing would be the same for every pair.
+        kwargs = kwargs or {}
+        # A number that is drawn while tracing would be the same for every pair.
+        if _RANDOM.fullmatch(name) or (name == "dropout" and kwargs.get("training") and kwargs.get("p")):
             refuse(name)
         if name in ("tensor", "as_tensor") and args and isinstance(args[0], Traced):
-            return to(*args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
+            return to(*args, **kwargs)
+        return function(*args, **kwargs)
 
 
 def trace_score_mod(score_mod: Callable[..., Any]) -> Trace | None:
@@ -66,7 +70,7 @@ def _listed(results: Sequence[Symbol]) -> tuple[Instructions, list[Tensor]]:
     instructions: dict[tuple[str, tuple[int, ...], int], int] = {}
     places: dict[int, int] = {}
     tensors: dict[int, tuple[int, Tensor]] = {}
-    waiting = list(reversed(results))
+    waiting, is_training = list(reversed(results)), torch.is_grad_enabled()
     while waiting:
         symbol = waiting[-1]
         if missing := [x for x in symbol.operands if id(x) not in places]:
@@ -76,9 +80,13 @@ def _listed(results: Sequence[Symbol]) -> tuple[Instructions, list[Tensor]]:
         if isinstance(immediate, Tensor):
             immediate = tensors.setdefault(id(immediate), (len(tensors), immediate))[0]
         instruction = symbol.operation, tuple([places[id(x)] for x in symbol.operands]), bits_of(immediate)
-        places[id(symbol)] = instructions.setdefault(instruction, len(instructions))
+        place = instructions.setdefault(instruction, len(instructions))
+        if is_training and symbol.kind is float and symbol.operands and not symbol.tracks_gradient:
+            # The function has computed it under its own torch.no_grad(). No gradient passes a copy.
+            place = instructions.setdefault(("copy", (place,), 0), len(instructions))
+        places[id(symbol)] = place
     listed = tuple(instructions)
-    if (last := places[id(results[-1])]) != len(listed) - 1:
+    if (last := places[id(results[-1])]) != len(listed) - 1:  # A program's result is that of its last instruction.
         listed += (("copy", (last,), 0),)
     return listed, [tensor for _, tensor in tensors.values()]
 
@@ -119,6 +127,7 @@ def derivative(instructions: Instructions, wanted: tuple[bool, ...]) -> _core.Pr
 
 
 def _choice(condition: Symbol, a: Any, b: Any) -> Symbol:
+    """where() without its conversion of the condition, which derivative() has labelled a float."""
     return Symbol("where", float, condition, convert(a, float), convert(b, float))
 
 

@@ -15,7 +15,7 @@ Kind: TypeAlias = type
 _KINDS = (bool, int, float)
 _NUMBERS: dict[Kind, Any] = {bool: bool | np.bool_, int: numbers.Integral, float: numbers.Real}
 
-#: What a value depends on, as bits. A program computes for each pair only what depends on both a row and a key.
+#: What a value depends on, as bits: 1 for the row, and 2 for the key. Only what has both is computed for each pair.
 BY_PAIR = 3
 _VARIES = {"head": 1, "query": 1, "key": 2, "score": BY_PAIR}
 
@@ -55,6 +55,8 @@ class Traced:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name not in FUNCTIONS:  # It may be no method, as in `if score.is_cuda`.
+            refuse(name)
         # Only `where` takes its arguments in another order as a method.
         return functools.partial(call, "Tensor.where" if name == "where" else name, self)
 
@@ -66,6 +68,9 @@ class Traced:
 
     def __float__(self) -> NoReturn:
         refuse("a traced value as a Python float (use torch's functions, not those of math)")
+
+    def __array__(self, *arguments: object, **keywords: object) -> NoReturn:
+        refuse("a traced value with a NumPy array (use torch.from_numpy)")
 
     def __hash__(self) -> int:
         return id(self)
@@ -82,12 +87,13 @@ class Symbol(Traced):
     """An instruction, with the symbols that it takes. The immediate of a read is its tensor, and that of a constant is
     its number."""
 
-    __slots__ = ("immediate", "kind", "operands", "operation", "varies")
+    __slots__ = ("immediate", "kind", "operands", "operation", "tracks_gradient", "varies")
     shape = torch.Size()
     ndim = 0
 
     def __init__(self, operation: str, kind: Kind, *operands: "Symbol", immediate: Any = 0) -> None:
         self.operation, self.kind, self.operands, self.immediate = operation, kind, operands, immediate
+        self.tracks_gradient = torch.is_grad_enabled()
         self.varies = _VARIES.get(operation, 0)
         for operand in operands:
             self.varies |= operand.varies

@@ -1,6 +1,7 @@
 """Reads of captured tensors. A program sees each as one flat array, and computes the offsets itself."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ _READABLE = frozenset([torch.float32, torch.float16, torch.bfloat16, torch.float
 
 def _is_read_in_place(tensor: Tensor) -> bool:
     """A gradient needs an element for each index, so its tensor has to be contiguous."""
-    return tensor.dtype in _READABLE and not (tensor.requires_grad and torch.is_grad_enabled())
+    return tensor.dtype in _READABLE and not tensor.requires_grad
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
@@ -32,9 +33,8 @@ def _extent(tensor: Tensor) -> int:
 
 def flattened(tensor: Tensor) -> Tensor:
     """The array that the offsets refer to."""
-    refuse_tangent("a captured tensor", tensor)
     if _is_read_in_place(tensor):
-        return tensor.detach().as_strided([_extent(tensor)], [1])
+        return tensor.as_strided([_extent(tensor)], [1])
     if tensor.dtype not in _READABLE:
         tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
     return tensor.contiguous().view(-1)
@@ -64,12 +64,21 @@ class Subtable(Traced):
     def __getitem__(self, indices: Any) -> Any:
         return index(self, indices)
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[place] for place in range(len(self)))
+
 
 def _as_subtable(table: Any) -> Subtable:
     if isinstance(table, Subtable):
         return table
     if not isinstance(table, Tensor) or table.layout is not torch.strided or table.is_nested:
         refuse("an index into something other than a plain tensor")
+    refuse_tangent("a captured tensor", table)
+    if table.requires_grad and not torch.is_grad_enabled():
+        table = table.detach()
     if _extent(table) >= 2**31:
         refuse("a tensor of 2^31 elements or more")
     return Subtable(table, 0, list(zip(table.shape, _strides(table), strict=True)))
