@@ -319,6 +319,8 @@ SQUARE = PACKED | {"actual_seq_kvlen": [2, 5], "pse": torch.ones(1, 4, 1024, 3)}
         ({"inner_precise": 4}, "inner_precise is 4"),
         ({"softmax_layout": "TND"}, "softmax_layout in BSND"),
         ({"sink": torch.ones(2)}, "sink has shape"),
+        ({"sink": [1.0] * 4}, "sink is a list; expected a tensor"),
+        ({"scale": None}, "scale is None; expected a number"),
         ({"sparse_mode": 7}, "sparse_mode in BSND is 7"),
         (PACKED | {"sparse_mode": 5}, "sparse_mode in TND is 5"),
         ({"atten_mask": torch.ones(5, 7)}, "atten_mask is torch.float32"),

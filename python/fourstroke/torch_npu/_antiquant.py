@@ -8,7 +8,7 @@ from torch import Tensor
 from fourstroke._options import Layout
 from fourstroke._quantized import Quantized, Role
 from fourstroke.torch._types import InvalidArguments, MixedTypes
-from fourstroke.torch_npu._checks import check_choice, check_together, wrong_shape
+from fourstroke.torch_npu._checks import check_choice, check_optional_tensors, check_together, wrong_shape
 
 #: For each mode, the axes that have scales of their own, in their order. In a pool, B counts pages and S their slots.
 _AXES = {0: "ND", 1: "BS", 2: "N", 3: "BNS", 4: "BS", 5: "BNS"}
@@ -28,6 +28,8 @@ def keys_and_values(
     k: Tensor, v: Tensor, of_both: Parameters, of_key: Parameters, of_value: Parameters, paged: bool
 ) -> tuple[Any, Any]:
     """k and v as attention() takes them. If there are parameters for each and for both, those for each count."""
+    for prefix, scale, offset, _ in (of_both, of_key, of_value):
+        check_optional_tensors(**{f"{prefix}scale": scale, f"{prefix}offset": offset})
     check_together(key_antiquant_scale=of_key.scale, value_antiquant_scale=of_value.scale)
     check_together(key_antiquant_offset=of_key.offset, value_antiquant_offset=of_value.offset)
     if of_key.scale is None and of_key.offset is None:

@@ -4,13 +4,31 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from fourstroke.torch._types import InvalidArguments
+from fourstroke.torch._types import InvalidArguments, MixedTypes
 
 
 def refuse(feature: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise InvalidArguments(f"{name} is given; fourstroke.torch_npu does not support {feature}")
+
+
+def check_tensor(name: str, x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise MixedTypes(f"{name} is a {type(x).__name__}; expected a tensor")
+
+
+def check_optional_tensors(**arguments: object) -> None:
+    for name, x in arguments.items():
+        if x is not None:
+            check_tensor(name, x)
+
+
+def check_numbers(**arguments: object) -> None:
+    """torch_npu takes no None for these, and to attention() it would mean a default of its own."""
+    for name, value in arguments.items():
+        if value is None:
+            raise MixedTypes(f"{name} is None; expected a number")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

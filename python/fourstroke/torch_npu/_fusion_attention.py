@@ -8,7 +8,7 @@ from torch import Tensor
 from fourstroke.torch._autograd import needs_gradient
 from fourstroke.torch._types import InvalidArguments, check_one_type
 from fourstroke.torch_npu import _alibi, _call, _layouts, _masks
-from fourstroke.torch_npu._checks import check_choice, refuse, wrong_shape
+from fourstroke.torch_npu._checks import check_choice, check_numbers, check_optional_tensors, refuse, wrong_shape
 from fourstroke.torch_npu._lengths import Integers, Lengths, check_range, integers, packed_lengths, token_places
 from fourstroke.torch_npu._masks import UNLIMITED, Mode
 
@@ -58,6 +58,8 @@ def npu_fusion_attention(
     """
     refuse("it, nor does torch_npu", padding_mask=padding_mask)
     refuse("the vendor's random numbers", dropout_mask=dropout_mask, seed=seed or None, offset=offset or None)
+    check_optional_tensors(pse=pse, atten_mask=atten_mask, sink=sink)
+    check_numbers(scale=scale, keep_prob=keep_prob, pre_tockens=pre_tockens, next_tockens=next_tockens)
     check_choice("input_layout", input_layout, _LAYOUTS)
     packed = input_layout == "TND"
     check_choice(f"sparse_mode in {input_layout}", sparse_mode, _PACKED_MODES if packed else _PADDED_MODES)
@@ -76,7 +78,7 @@ def npu_fusion_attention(
     positions = _masks.position_options(mode, pre_tockens, next_tockens, lengths)
     options = {"scale": scale, "sinks": sink, "dropout_p": 1 - keep_prob} | (lengths.packed_options() if packed else {})
 
-    if pse is not None and _is_compressed(pse, scores, packed):
+    if pse is not None and _is_compressed_pse(pse, scores, packed):
         _check_causal_self_attention(mode, pre_tockens, next_tockens, hidden, lengths)
         out, lse = _alibi.attend_with_alibi(q, k, v, pse[:, :, -1].float() * scale, lengths.queries, options)
     else:
@@ -132,7 +134,7 @@ def _full_mask(mask: Tensor, mode: int, scores: tuple[int, ...], packed: bool) -
     return mask if mask.ndim == 4 else mask[None, None]
 
 
-def _is_compressed(pse: Tensor, scores: tuple[int, ...], packed: bool) -> bool:
+def _is_compressed_pse(pse: Tensor, scores: tuple[int, ...], packed: bool) -> bool:
     """Refuses a pse that is neither full nor compressed."""
     _masks.check_bias_type("pse", pse)
     batch, heads, queries, keys = scores

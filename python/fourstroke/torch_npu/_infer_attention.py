@@ -9,7 +9,15 @@ from torch import Tensor
 from fourstroke.torch._autograd import needs_gradient
 from fourstroke.torch._types import InvalidArguments, MixedTypes, check_one_type
 from fourstroke.torch_npu import _antiquant, _call, _layouts, _masks
-from fourstroke.torch_npu._checks import check_choice, check_sizes, check_together, refuse, wrong_shape
+from fourstroke.torch_npu._checks import (
+    check_choice,
+    check_numbers,
+    check_optional_tensors,
+    check_sizes,
+    check_together,
+    refuse,
+    wrong_shape,
+)
 from fourstroke.torch_npu._lengths import Integers, Lengths, integers, offsets, packed_lengths, padded_lengths
 from fourstroke.torch_npu._masks import UNLIMITED, Mode
 
@@ -85,6 +93,8 @@ def npu_fused_infer_attention_score(
         actual_shared_prefix_len=integers("actual_shared_prefix_len", actual_shared_prefix_len) or None,
     )
     refuse("a quantized key_rope", key_rope_antiquant_scale=key_rope_antiquant_scale)
+    check_optional_tensors(pse_shift=pse_shift, atten_mask=atten_mask, block_table=block_table)
+    check_numbers(scale=scale, pre_tokens=pre_tokens, next_tokens=next_tokens)
     check_together(query_rope=query_rope, key_rope=key_rope)
     check_choice("input_layout", input_layout, _LAYOUTS)
     check_choice("sparse_mode", sparse_mode, range(5))
@@ -104,6 +114,8 @@ def npu_fused_infer_attention_score(
         return _layouts.split_heads(name, x, layout, kv_heads, "num_key_value_heads")
 
     q, k, v = like_query("query", query), like_key("key", key), like_key("value", value)
+    if torch.int32 in (k.dtype, v.dtype):
+        raise MixedTypes("key or value is int32, which packs int4; fourstroke.torch_npu supports only int8 AntiQuant")
     _layouts.check_operands(q, k, v, paged)
     if q.dtype is torch.int8:
         raise MixedTypes("query is int8; fourstroke.torch_npu supports int8 only for key and value")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fourstroke.torch._types import InvalidArguments
-from fourstroke.torch_npu._checks import check_sizes, wrong_shape
+from fourstroke.torch_npu._checks import check_sizes, check_tensor, wrong_shape
 
 
 def _axes(layout: str) -> tuple[str, str]:
@@ -19,13 +19,8 @@ def _permuted(x: Tensor, axes: str, wanted: str) -> Tensor:
     return x if axes == wanted else x.permute([axes.index(axis) for axis in wanted])
 
 
-def _check_tensor(name: str, x: object) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} is a {type(x).__name__}; expected a tensor")
-
-
 def check_rank(name: str, x: Tensor, layout: str) -> None:
-    _check_tensor(name, x)
+    check_tensor(name, x)
     if x.ndim != len(layout):
         raise wrong_shape(name, x, f"[{', '.join(layout)}], as input_layout says")
 
@@ -44,7 +39,7 @@ def split_heads(name: str, x: Tensor, layout: str, heads: int, source: str) -> T
 
 def split_pages(name: str, x: Tensor, heads: int, block_size: int) -> Tensor:
     """A pool as [pages, block_size, N, D]. Its own rank says how it is laid out, whatever input_layout is."""
-    _check_tensor(name, x)
+    check_tensor(name, x)
     if block_size < 1:
         raise InvalidArguments(f"block_size is {block_size}; with a block_table, expected the tokens in a page")
     if x.ndim == 5:

@@ -44,7 +44,7 @@ def position_options(mode: int, pre_tokens: int, next_tokens: int, lengths: Leng
         case Mode.BAND:
             return _band(pre_tokens, next_tokens, lengths.bottom_right(), lengths)
         case Mode.PREFIX | Mode.COMPRESSED_PREFIX:
-            return {"window": (None, 0)}  # keep_first opens a window, but not `causal`.
+            return {"window": (None, 0)}  # Not `causal`, which would also hide the later keys of keep_first.
         case Mode.CUT_BOTTOM_RIGHT:
             last = max([0, *(index for index, count in enumerate(lengths.queries) if count)])
             return _cut(last, pre_tokens, next_tokens, lengths.bottom_right(), lengths)
@@ -55,7 +55,7 @@ def position_options(mode: int, pre_tokens: int, next_tokens: int, lengths: Leng
 
 
 def _one_if_equal(q_offsets: list[int]) -> int | list[int]:
-    """A list would have to be uploaded."""
+    """On an NPU, a list would have to be copied to the device."""
     return q_offsets[0] if q_offsets and min(q_offsets) == max(q_offsets) else q_offsets
 
 
