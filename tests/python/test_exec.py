@@ -180,6 +180,18 @@ def test_what_we_leave_works_as_without_us(run):
 
         config = hf.GptOssConfig(**sizes, num_key_value_heads=4, num_local_experts=4, output_attentions=True)
         assert len(hf.GptOssModel(config)(torch.arange(5)[None]).attentions) == 1
+        model = hf.GptOssModel(hf.GptOssConfig(**sizes, num_key_value_heads=4, num_local_experts=4))
+        model.config.output_attentions = False
+        assert model.config._attn_implementation == "fourstroke"
+        before = model(torch.arange(5)[None]).last_hidden_state
+        model.config.output_attentions = True
+        after = model(torch.arange(5)[None])
+        torch.testing.assert_close(after.last_hidden_state, before)
+        assert after.attentions[0].shape == (1, 4, 5, 5)
+
+        model = hf.CLIPModel(hf.CLIPConfig(text_config=sizes, vision_config=sizes))
+        model.config.output_attentions = True
+        assert {part.config._attn_implementation for part in (model.text_model, model.vision_model)} == {"eager"}
 
         class OwnLayer(torch.nn.Module):
             config = hf.LlamaConfig(**sizes)

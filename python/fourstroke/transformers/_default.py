@@ -13,7 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache, PreTrainedModel
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    DynamicCache,
+    EncoderDecoderCache,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from fourstroke import _calls
 from fourstroke.torch._limits import DTYPES, MAX_WIDTH
@@ -27,7 +34,7 @@ from fourstroke.transformers._models import NAME
 from fourstroke.transformers._unpad import unpad
 
 _HONOURED = frozenset([*inspect.signature(_attention.attention_forward).parameters, KEYWORD])
-#: With an attention of any name but "eager" and "sdpa", these model types prepare arguments that only a GPU kernel reads.
+#: Unless their attention is "eager" or "sdpa", these model types prepare arguments that only a GPU kernel reads.
 _GO_BY_THE_NAME = frozenset({"minimax_m3_vl_text"})
 #: The modules of sentence-transformers that never read a padded position.
 _SKIP_PADDING = frozenset({"Dense", "Normalize", "Pooling", "Transformer"})
@@ -56,6 +63,28 @@ def take_over() -> None:
     AttentionInterface.register(NAME, _or_default_attention(AttentionInterface()[NAME]))  # type: ignore[no-untyped-call]
     AttentionMaskInterface.register(NAME, _or_default_mask(AttentionMaskInterface()[NAME]))  # type: ignore[no-untyped-call]
     _private.on_new_cache(_append_in_place)
+    _give_way_to_output_attentions()
+
+
+def _give_way_to_output_attentions() -> None:
+    """A config lets a program ask for the weights only if its attention is "eager", as it may have been without us."""
+    weights: Any = vars(PreTrainedConfig).get("output_attentions")
+
+    def make_eager(config: PreTrainedConfig) -> None:
+        if _models.is_ours(config):
+            _private.set_implementation(config, "eager")
+        for name in config.sub_configs:
+            if (part := getattr(config, name, None)) is not None:
+                make_eager(part)
+
+    def ask_for_weights(config: PreTrainedConfig, wanted: bool) -> None:
+        if wanted and _models.is_ours(config):
+            make_eager(config)
+            _calls.left(f"a model with {type(config).__name__}, which returns its attention weights")
+        weights.fset(config, wanted)
+
+    if isinstance(weights, property):
+        PreTrainedConfig.output_attentions = weights.setter(ask_for_weights)
 
 
 def unpad_sentence_transformers() -> None:

@@ -1,4 +1,4 @@
-"""Which models and calls cannot run on our CPU kernels, and so go to the attention that transformers would choose."""
+"""Where the CPU kernels cannot run, so that a model has to do without what the adapter builds on them."""
 
 import torch
 from transformers.utils.import_utils import is_torchdynamo_exporting

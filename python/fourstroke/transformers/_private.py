@@ -13,6 +13,11 @@ def implementation(config: object) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
+def set_implementation(config: Any, name: str) -> None:
+    """Of this config alone, and not of those inside it."""
+    config._attn_implementation = {"": name}
+
+
 def supports_sdpa(model: type) -> bool:
     return getattr(model, "_supports_sdpa", False)
 
