@@ -27,6 +27,8 @@ def random_call(seed):
     if layout == "thd":
         options["cu_seqlens_q"] = np.array([1, 6, 6, 9])
     additive = np.where(rng.random((heads, 1, keys)) < 0.2, -np.inf, rng.standard_normal((heads, 1, keys)))
+    by_head = [2] if seed % 2 else []
+    index_axes = [*by_head, len(q)] if layout == "thd" else [batch, *by_head, queries]
     extras = [
         {"causal": True},
         {"q_offset": rng.integers(0, 8, batch) if seed % 2 else 4},
@@ -38,10 +40,7 @@ def random_call(seed):
         {"sinks": rng.standard_normal(heads)},
         {"kv_lens": np.array([7, 2, 11]), "kv_starts": np.array([0, 2, 3])},
         {"block_mask": rng.random((heads, 3, 3)) < 0.8, "block_size": (2, 4)},
-        {
-            "indices": np.argsort(rng.random((*(q.shape[:1] if layout == "thd" else (batch, queries)), keys)))[..., :8]
-            - 1
-        },
+        {"indices": np.argsort(rng.random((*index_axes, keys)))[..., :8] - 1},
     ]
     for extra in extras:
         options |= extra if rng.random() < 0.3 else {}

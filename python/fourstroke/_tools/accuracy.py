@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import fourstroke as fs
-from fourstroke._tools.workload import Tensor
+from fourstroke._tools.workload import Tensor, has_indices_by_head
 
 _FLOAT32_TOLERANCE = 5e-6
 _ROWS = (8, 64)
@@ -63,6 +63,7 @@ class _Rows:
         self.packed = options.get("layout") == "thd"
         self.q, self.k, self.v = (as_bshd(tensor, options.get("layout", "bshd")) for tensor in (q, k, v))
         self.q_starts = np.asarray(options.get("cu_seqlens_q", np.arange(len(self.q) + 1) * self.q.shape[1]), np.int64)
+        self.group = self.q.shape[2] // self.k.shape[2]
         self.batch = len(self.q_starts) - 1
         self.capacity = self.k.shape[1] * (options["block_table"].shape[1] if "block_table" in options else 1)
         stored = np.diff(options["cu_seqlens_k"]) if "cu_seqlens_k" in options else self.capacity
@@ -72,7 +73,7 @@ class _Rows:
         """Tokens are counted through all sequences."""
         sequence = int(np.searchsorted(self.q_starts, token, "right")) - 1
         q = self.q[(*divmod(token, self.q.shape[1]), head)]
-        kv_head = head // (self.q.shape[2] // self.k.shape[2])
+        kv_head = head // self.group
         k, v = (
             self._keys(cache[:, :, kv_head], sequence).astype(np.float64)[None, :, None] for cache in (self.k, self.v)
         )
@@ -103,7 +104,9 @@ class _Rows:
             rows, keys = given["block_size"]
             options["block_mask"] = _pick(given["block_mask"], sequence, head, query // rows, slice(-(-length // keys)))
         if "indices" in given:
-            chosen = _pick(given["indices"], *([token] if self.packed else [sequence, query]), slice(None))
+            kv_head = [head // self.group] if has_indices_by_head(given) else []
+            place = [*kv_head, token] if self.packed else [sequence, *kv_head, query]
+            chosen = _pick(given["indices"], *place, slice(None))
             options["indices"] = np.where(chosen < length, chosen, -1)[None, None]
         return options
 

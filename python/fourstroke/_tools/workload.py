@@ -100,6 +100,11 @@ class Shape:
         return q, k, k[..., : self.v_head_dim] if self.v_in_k else v
 
 
+def has_indices_by_head(options: Mapping[str, Any]) -> bool:
+    """Whether `indices` has an axis for the KV heads."""
+    return np.ndim(options.get("indices", ())) == (3 if options.get("layout") == "thd" else 4)
+
+
 def visible_flops(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -> float:
     """The work of the visible query-key pairs. Where every score is 0, a row's lse is the log of their number."""
     counting = {name: value for name, value in options.items() if name not in ("alibi_slopes", "sinks", "backend")}
@@ -107,13 +112,15 @@ def visible_flops(q: Tensor, k: Tensor, v: Tensor, options: Mapping[str, Any]) -
         counting["mask"] = options["mask"] != -np.inf
     head_axis = 1 if options.get("layout") == "bhsd" else -2
     heads = q.shape[head_axis]
-    counted_heads = heads if "mask" in options or "block_mask" in options else 1
+    kv_heads = k.shape[head_axis] if has_indices_by_head(options) else 1
+    counted_heads = heads if "mask" in options or "block_mask" in options else kv_heads
 
     def zeros(like: Tensor, heads: int) -> Tensor:
         extents = [*like.shape[:-1], 1]
         extents[head_axis] = heads
         return np.broadcast_to(np.float32(0), extents)
 
-    _, lse = fs.attention(zeros(q, counted_heads), zeros(k, 1), zeros(k, 1), return_lse=True, **counting)
+    keys = zeros(k, kv_heads)
+    _, lse = fs.attention(zeros(q, counted_heads), keys, keys, return_lse=True, **counting)
     pairs = float(np.exp(lse, dtype=np.float64).round().sum()) * heads / max(counted_heads, 1)
     return float(2 * pairs * (q.shape[-1] + v.shape[-1]))
