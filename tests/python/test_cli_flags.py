@@ -12,7 +12,9 @@ import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
-from fourstroke._tools.cli import main, model_config, spellings
+from fourstroke._tools.bench.trial import Setting
+from fourstroke._tools.cli import main, model_config, own_cases, spellings
+from fourstroke._tools.workload import Shape
 
 LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "num_hidden_layers": 12}
 MISTRAL = LLAMA | {"model_type": "mistral", "sliding_window": 4096, "architectures": ["MistralForCausalLM"]}
@@ -239,3 +241,11 @@ def test_bench_times_the_layers_of_a_model_at_given_lengths(command):
     assert list(results) == [f"{phase} 128, layer {layer}" for layer in (0, 1) for phase in ("prefill", "decode")]
     assert results["decode 128, layer 1"]["flops"] == 4 * results["decode 128, layer 0"]["flops"] == 4 * 4 * 128 * 16
     assert "layer 0 of the model has 4/2 heads of width 16, window 31,0" in err
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk": 32}])
+def test_bench_holds_a_cache_that_is_too_large_to_rotate_to_the_memory_s_limit(options, monkeypatch):
+    monkeypatch.setattr(own_cases, "LARGEST_TAKE", 0)
+    for queries, cold in ((1, True), (64, False)):
+        trial = own_cases._trial(Shape(1, 2, 2, queries, 64, 8, 8), options, Setting("float32", "bshd"))
+        assert trial.cold is cold

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 from fourstroke._tools.accuracy import Sample
@@ -45,7 +46,7 @@ def read(args: argparse.Namespace) -> OwnCases:
                 chosen = argparse.Namespace(**flags | {"layer": layer, "seq_len": length, "q_len": q_len})
                 sizes, options, _ = shape.describe(chosen, model)
                 name = _name(sizes, layer if len(layers) > 1 else None)
-                if 0 in dataclasses.astuple(sizes)[:7] or sizes.q_len > sizes.kv_len:
+                if 0 in itertools.chain(*sizes.extents()) or sizes.q_len > sizes.kv_len:
                     raise ValueError(f"cannot time {name}; expected sizes of 1 or more, and no more queries than keys")
                 shape.check_runnable(sizes, options)
                 if reason := _why_without_peers(sizes, options):
@@ -91,15 +92,16 @@ def _trial(sizes: Shape, options: dict[str, Any], setting: Setting) -> Trial:
     rule = _rule(sizes, options)
     problem = Problem(sizes, *rule or ())
     kv_bytes = sum(cache.nbytes for cache in problem.caches())
+    cold = problem.cold
     problem.cold &= kv_bytes <= LARGEST_TAKE  # More than that is cold without any rotation.
     if rule is not None:
         peers = () if _why_without_peers(sizes, options) else setting.peers
-        return dense.against_peers(problem, dataclasses.replace(setting, peers=peers))
+        return dataclasses.replace(dense.against_peers(problem, dataclasses.replace(setting, peers=peers)), cold=cold)
     tensors = problem.q, problem.k, problem.v
     problem.options |= options
     problem.sample = Sample(*tensors, problem.options)
-    read = kv_bytes * (1 - _first_key(sizes, options) / sizes.kv_len)
-    return Trial(dense.plain(problem), problem.sample.tolerance, visible_flops(*tensors, problem.options), read)
+    flops, read = visible_flops(*tensors, problem.options), kv_bytes * (1 - _first_key(sizes, options) / sizes.kv_len)
+    return Trial(dense.plain(problem), problem.sample.tolerance, flops, read, cold=cold)
 
 
 def _first_key(sizes: Shape, options: dict[str, Any]) -> int:
