@@ -141,7 +141,8 @@ def main(argv: list[str] | None = None) -> int:
     chip = "a rehearsal on the CPU" if args.rehearse else torch.cuda.get_device_name()
     print(f"{args.backend}: {chip}, PyTorch {torch.__version__}, bfloat16", end="")
     print(f"; medians of {args.rounds} interleaved rounds\n" if timed else "\n")
-    columns = ["case", "error / rounding", *timed * ["rate", "ceiling", "x ceiling", "x cuDNN", "x flash", "target"]]
+    figures = ["rate", "ceiling", *(f"x {other}" for other in ("ceiling", *PEERS)), "target"]
+    columns = ["case", "error / rounding", *(figures if timed else [])]
     print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
     torch.manual_seed(0)
     with torch.device("cpu" if args.rehearse else "cuda"):

@@ -18,7 +18,9 @@ KINDS = {"products": ("HMMA", "HGMMA"), "FFMA": ("FFMA",), "FADD": ("FADD",), "F
 
 
 def opcode(instruction: str) -> str:
-    return instruction.split()[instruction.startswith("@")].partition(".")[0]
+    """Without a predicate such as @P0 before it, and the modifiers after it."""
+    words = instruction.split()
+    return (words[1] if instruction.startswith("@") else words[0]).partition(".")[0]
 
 
 class Kernel:
@@ -31,11 +33,12 @@ class Kernel:
         text, name = self.code[n], opcode(self.code[n])
         if name == "BRA":
             yield self._index[int(text.split()[-1], 16)]
-        if name not in ("BRA", "EXIT", "RET") or text.startswith("@") or "," in text:
+        is_conditional = text.startswith("@") or "," in text  # A predicate may also be an operand.
+        if name not in ("BRA", "EXIT", "RET") or is_conditional:
             yield n + 1
 
     def path(self, start: int, goal: int, barred: set[int]) -> list[int] | None:
-        """The shortest, without its goal."""
+        """The shortest that passes no barred instruction: from its end backwards, and without its goal."""
         before: dict[int, int] = {}
         queue = deque([start])
         while queue and goal not in before:

@@ -84,7 +84,7 @@ def _give_way_to_output_attentions() -> None:
         weights.fset(config, wanted)
 
     if isinstance(weights, property):
-        PreTrainedConfig.output_attentions = weights.setter(ask_for_weights)
+        PreTrainedConfig.output_attentions = weights.setter(ask_for_weights)  # type: ignore[method-assign, assignment]
 
 
 def unpad_sentence_transformers() -> None:
