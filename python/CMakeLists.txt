@@ -22,6 +22,9 @@ set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0) 
 target_compile_definitions(_core PRIVATE FOURSTROKE_VERSION="${PROJECT_VERSION}"
   FOURSTROKE_C_LIBRARY="$<TARGET_FILE_NAME:fourstroke_c>")
 target_link_libraries(_core PRIVATE fourstroke)
+if(TARGET fourstroke_model)
+  add_dependencies(_core fourstroke_model)
+endif()
 install(TARGETS _core LIBRARY DESTINATION fourstroke)
 
 # auditwheel would bundle this library under a new name, and so start a second pool beside PyTorch's. Under its own

@@ -71,6 +71,8 @@ struct Options {
   Precision precision = Precision::exact;
   MaskMod* mask_mod = nullptr;
   ScoreMod* score_mod = nullptr;
+  /// More columns of q and of k, kept in tensors of their own as MLA's callers do. They count in the default scale.
+  std::optional<Tensor> q_rope{}, k_rope{};
 };
 
 struct Outputs {
@@ -78,7 +80,7 @@ struct Outputs {
   std::optional<MutableTensor> lse{};  ///< float32, natural log, [B, Hq, Sq] (thd: [Hq, T]).
   /// With out_format, `out` receives the codes and this their scales, in the shapes and types that quantize() gives.
   std::optional<MutableTensor> scales{};
-  /// On a CUDA device: the cudaStream_t that the work is queued on. The call returns without waiting for it.
+  /// On a device: the cudaStream_t or aclrtStream that the work is queued on. The call returns without waiting for it.
   void* stream = nullptr;
 };
 
@@ -101,7 +103,7 @@ using Overrides = std::map<std::string, std::string>;
 /// the memory of those must still be there.
 struct Arguments {
   std::optional<Tensor> mask{}, alibi_slopes{}, sinks{}, block_table{}, block_mask{}, indices{};
-  /// Only on a CUDA device, where the kernel reads them. On the host, lengths are part of the plan.
+  /// Only on a device, where the kernel reads them. On the host, lengths are part of the plan.
   std::optional<Tensor> cu_seqlens_q{}, cu_seqlens_k{}, kv_lens{}, kv_starts{}, q_offset{};
   std::optional<std::uint64_t> seed{};
   /// At least workspace_bytes(), where the tensors lie; concurrent runs need one each. With it, a run on the CPU
@@ -111,6 +113,7 @@ struct Arguments {
   Executor* executor = nullptr;
   MaskMod* mask_mod = nullptr;
   ScoreMod* score_mod = nullptr;
+  std::optional<Tensor> q_rope{}, k_rope{};
 };
 
 /// How one problem is cut up for one chip. Immutable, cheap to copy, and safe to run from several threads.

@@ -43,11 +43,11 @@ struct {
 }
 
 /// A DLPack capsule or a NumPy array.
-nb::object exported(const char* name, nb::handle array, nb::handle first_on_cuda) try {
+nb::object exported(const char* name, nb::handle array, nb::handle first_on_device) try {
   const DLPackExchangeAPI* api = dlpack::exchange_api(array.type());
   if (api != nullptr) return dlpack::exchange(*api, array);
-  if (!first_on_cuda.is_valid()) return ask_framework(array, "export", array);
-  return ask_framework(array, "export_beside", array, framework(first_on_cuda), first_on_cuda);
+  if (!first_on_device.is_valid()) return ask_framework(array, "export", array);
+  return ask_framework(array, "export_beside", array, framework(first_on_device), first_on_device);
 } catch (const nb::python_error& error) {
   if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
   refuse_array(name, array, error.value());
@@ -107,6 +107,14 @@ nb::tuple to_tuple(const std::array<int64_t, kMaxRank>& numbers, int count) {
   return tuple;
 }
 
+/// DLPack has no device type for an NPU. Its type for extensions serves other accelerators too, so the framework
+/// decides.
+DeviceKind kind_of(int device, nb::handle array) {
+  if (device == kDLCUDA || device == kDLCUDAManaged) return DeviceKind::cuda;
+  return device == kDLExtDev && nb::cast<bool>(ask_framework(array, "is_on_npu", array)) ? DeviceKind::ascend
+                                                                                         : DeviceKind::cpu;
+}
+
 }  // namespace
 
 nb::object framework(nb::handle array) { return helpers.frameworks[array.type()]; }
@@ -131,15 +139,15 @@ std::pair<nb::object, MutableTensor> Arrays::create(nb::handle like, const Tenso
 
 MutableTensor Arrays::view_admitted(const char* name, nb::handle array, bool writable) {
   if (is_numpy(array)) return view_numpy(name, array, writable);
-  const nb::object& owner = owners_.emplace_front(exported(name, array, first_on_cuda_));
+  const nb::object& owner = owners_.emplace_front(exported(name, array, first_on_device_));
   if (is_numpy(owner)) return view_numpy(name, owner, writable);
   const dlpack::Contents contents = dlpack::contents(owner);
   if (contents.tensor == nullptr) refuse_array(name, array, nb::str("its DLPack capsule is not of version 0 or 1"));
   if (writable && !contents.writable) refuse_read_only(name);
   const DLTensor& source = *contents.tensor;
   const int device = source.device.device_type;
-  const bool on_cuda = with_cuda_ && (device == kDLCUDA || device == kDLCUDAManaged);
-  if (!on_cuda && device != kDLCPU && device != kDLCUDAHost) {
+  const DeviceKind kind = with_devices_ ? kind_of(device, array) : DeviceKind::cpu;
+  if (kind == DeviceKind::cpu && device != kDLCPU && device != kDLCUDAHost) {
     refuse_array(name, array, nb::str("it is on DLPack device type {}").format(device));
   }
   const auto* type = std::find_if(std::begin(kTypes), std::end(kTypes), [&](const ElementType& known) {
@@ -155,8 +163,8 @@ MutableTensor Arrays::view_admitted(const char* name, nb::handle array, bool wri
   } else {
     std::copy_n(source.strides, tensor.rank, tensor.strides.begin());
   }
-  if (on_cuda && !first_on_cuda_.is_valid()) first_on_cuda_ = nb::borrow(array);
-  return on_cuda ? tensor.on({DeviceKind::cuda, source.device.device_id}) : tensor;
+  if (kind != DeviceKind::cpu && !first_on_device_.is_valid()) first_on_device_ = nb::borrow(array);
+  return tensor.on({kind, source.device.device_id});
 }
 
 Operand Arrays::operand(const char* name, nb::handle array, bool writable) {

@@ -20,8 +20,8 @@ using std::int64_t;
 /// Keeps the arrays that it has viewed alive and in place. Needs the GIL, also to be destroyed.
 class Arrays {
  public:
-  /// Without `with_cuda`, it refuses an array on a CUDA device as it does one on any other.
-  explicit Arrays(bool with_cuda = false) : with_cuda_(with_cuda) {}
+  /// Without `with_devices`, it refuses an array on a CUDA device or an NPU as it does one on any other.
+  explicit Arrays(bool with_devices = false) : with_devices_(with_devices) {}
   Arrays(const Arrays&) = delete;
   Arrays& operator=(const Arrays&) = delete;
   ~Arrays();
@@ -41,8 +41,8 @@ class Arrays {
   MutableTensor view_admitted(const char* name, nb::handle array, bool writable);
   MutableTensor view_numpy(const char* name, nb::handle array, bool writable);
 
-  bool with_cuda_;
-  nb::object first_on_cuda_;  ///< The call will run on the stream of this array.
+  bool with_devices_;
+  nb::object first_on_device_;  ///< The call will run on the stream of this array.
   std::forward_list<Py_buffer> buffers_;
   std::forward_list<nb::object> owners_;
 };

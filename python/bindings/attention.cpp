@@ -10,7 +10,7 @@ namespace {
 
 nb::object attend(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle return_lse,
                   const nb::dict& keywords) {
-  Arrays arrays(/*with_cuda=*/true);
+  Arrays arrays(/*with_devices=*/true);
   const std::array inputs{arrays.operand("q", q), arrays.operand("k", k), arrays.operand("v", v)};
   const bool on_host = inputs[0].device == kHost;
   Options options = read_options(on_host ? keywords : with_lists_uploaded(q, keywords), arrays);
@@ -50,7 +50,7 @@ nb::object weigh_keys(nb::handle q, nb::handle k, const nb::dict& keywords) {
 }
 
 nb::object merge_results(const nb::list& outs, const nb::list& lses, nb::handle layout_name) {
-  Arrays arrays(/*with_cuda=*/true);
+  Arrays arrays(/*with_devices=*/true);
   std::vector<Tensor> out_tensors;
   std::vector<Tensor> lse_tensors;
   for (const nb::handle out : outs) out_tensors.push_back(arrays.read("one of outs", out));

@@ -107,6 +107,8 @@ constexpr Setter kSetters[] = {
     {"out_format", set<&Options::out_format, read_format>},
     {"backend", set<&Options::backend, read_text>},
     {"precision", set<&Options::precision, read_precision>},
+    {"q_rope", set_tensor<&Options::q_rope>, Belongs::to_run, &Arguments::q_rope},
+    {"k_rope", set_tensor<&Options::k_rope>, Belongs::to_run, &Arguments::k_rope},
 };
 
 const Setter& setter_named(std::string_view name) {

@@ -120,7 +120,7 @@ class ForwardPlanObject {
 
   nb::object run(nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle return_lse,
                  const nb::dict& tensors) const {
-    Arrays arrays(/*with_cuda=*/true);
+    Arrays arrays(/*with_devices=*/true);
     const std::array inputs{arrays.operand("q", q), arrays.operand("k", k), arrays.operand("v", v)};
     const Results results(arrays, q, out, described_, codes_, read_flag("return_lse", return_lse));
     Arguments arguments;
@@ -187,7 +187,7 @@ class BackwardPlanObject {
 
 ForwardPlanObject make_forward(nb::handle q, nb::handle k, nb::handle v, nb::handle target, const Overrides& overrides,
                                const nb::dict& keywords, nb::handle out) {
-  Arrays arrays(/*with_cuda=*/true);
+  Arrays arrays(/*with_devices=*/true);
   ForwardPlanObject made({arrays, q, k, v, keywords, out},
                          std::string(target.is_none() ? "" : read_text("target", target)), overrides);
   made.description().keep(arrays);
@@ -196,7 +196,7 @@ ForwardPlanObject make_forward(nb::handle q, nb::handle k, nb::handle v, nb::han
 
 BackwardPlanObject make_backward(nb::handle q, nb::handle k, nb::handle v, nb::handle mask_gradient,
                                  const nb::dict& keywords, nb::handle out) {
-  Arrays arrays(/*with_cuda=*/true);
+  Arrays arrays(/*with_devices=*/true);
   BackwardPlanObject made({arrays, q, k, v, keywords, out}, read_flag("mask_gradient", mask_gradient));
   made.description().keep(arrays);
   return made;

@@ -21,7 +21,7 @@ nb::object quantize_array(nb::handle x, nb::handle how, nb::handle role, nb::han
 
 /// Also serves to validate it.
 nb::tuple quantized_shape(nb::handle x) {
-  Arrays arrays(/*with_cuda=*/true);
+  Arrays arrays(/*with_devices=*/true);
   return shape_of(describe_values(arrays.operand("x", x).quantized.value_or(Quantized{})));
 }
 
@@ -37,7 +37,7 @@ nb::object dequantize_array(nb::handle x) {
 
 void write_arrays(nb::handle k, nb::handle v, nb::handle k_pool, nb::handle v_pool, nb::handle slots,
                   nb::handle layout_name) {
-  Arrays arrays(/*with_cuda=*/true);
+  Arrays arrays(/*with_devices=*/true);
   const auto pool = [&](const char* name, nb::handle array) {
     const std::optional<Quantized> codes = arrays.operand(name, array).quantized;
     if (!codes) return Pool(arrays.write(name, array));

@@ -40,6 +40,12 @@ void bind_tools(nb::module_& module) {
   });
   module.def("tune",
              [](const nb::args& given) { return on_chip(given, [](const auto& call) { return tools::tune(call); }); });
+  module.def("export_problem", [](const nb::args& given) {
+    const auto folder = nb::cast<nb::bytes>(given[6]);
+    const std::filesystem::path path = std::string(folder.c_str(), folder.size());
+    const auto estimated_us = nb::cast<double>(given[7]);
+    on_chip(given, [&](const auto& call) { return tools::export_problem(call, path, estimated_us), std::string(); });
+  });
   module.def("measure_fma_peak", cpu::measure_fma_peak);
   module.def("measure_bfloat16_peak", cpu::measure_bfloat16_peak);
   module.def("measure_integer_peak", cpu::measure_integer_peak);

@@ -83,6 +83,7 @@ def attention(
         dropout_p: The chance that a weight is dropped; the others grow by 1 / (1 - dropout_p).
         seed: Chooses what is dropped. By default it is drawn from PyTorch's generator for its tensors, and from
             NumPy's global one for other arrays.
+        q_rope, k_rope: More columns of q and k, in tensors of their own. For Ascend and the reference.
         out: An array to write the result into. It may have a float type of its own.
         out_format: Return a Quantized in this format, with scales for each row.
         return_lse: Also return each row's log-sum-exp: float32, [B, Hq, Sq] ("thd": [Hq, T]).

@@ -65,6 +65,17 @@ def simulate(
 def tune(
     q: object, k: object, v: object, target: str, overrides: dict[str, str], options: Mapping[str, object], /
 ) -> str: ...
+def export_problem(
+    q: object,
+    k: object,
+    v: object,
+    target: str,
+    overrides: dict[str, str],
+    options: Mapping[str, object],
+    folder: bytes,
+    estimated_us: float,
+    /,
+) -> None: ...
 def info() -> Any: ...
 def get_num_threads() -> int: ...
 def set_num_threads(count: int, /) -> None: ...

@@ -50,6 +50,8 @@ class Options(StorageOptions, total=False):
     scale: float | None
     dropout_p: float
     seed: int | None
+    q_rope: ArrayLike | None
+    k_rope: ArrayLike | None
 
 
 class RunOptions(TypedDict, total=False):
@@ -67,6 +69,8 @@ class RunOptions(TypedDict, total=False):
     kv_starts: ArrayLike | None
     cu_seqlens_q: ArrayLike | None
     cu_seqlens_k: ArrayLike | None
+    q_rope: ArrayLike | None
+    k_rope: ArrayLike | None
 
 
 _DEFAULTS = {

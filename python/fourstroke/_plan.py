@@ -76,6 +76,10 @@ class Plan:
         return f"Plan({self._decisions})"
 
 
+def as_text(overrides: Mapping[str, int | str] | None) -> dict[str, str]:
+    return {name: str(value) for name, value in (overrides or {}).items()}
+
+
 def plan(
     q: ArrayLike,
     k: ArrayLike,
@@ -91,7 +95,7 @@ def plan(
         target: The chip, such as "cpu". By default, that of the backend.
         overrides: Decisions to take out of the planner's hands, by their names in Plan.to_dict().
     """
-    forced = {name: str(value) for name, value in (overrides or {}).items()}
+    forced = as_text(overrides)
     planned = {name: value for name, value in options.items() if name not in ("out", "return_lse")}
     made = Plan.__new__(Plan)
     made._native = _core.plan(q, k, v, target, forced, planned, options.get("out"))

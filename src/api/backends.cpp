@@ -88,6 +88,7 @@ Info info() {
   for (const Backend& backend : backends()) {
     BackendInfo& entry = result.backends.emplace_back(backend.info);
     if (backend.memory == DeviceKind::cuda) entry.unavailable = cuda::real_devices().unavailable();
+    if (backend.why_unavailable) entry.unavailable = backend.why_unavailable();
   }
   return result;
 }

@@ -1,16 +1,37 @@
 #include "ascend/backend.h"
 
 #include "ascend/host/npu.h"
-#include "ascend/model/simulation.h"
-#include "plan/ascend/report.h"
+#include "ascend/host/plan.h"
+#include "ascend/simulation/simulation.h"
 
 namespace fourstroke::ascend {
 namespace {
 
-Results run_on_model(const KernelPlan& plan, const Problem& problem, const Operands& operands) {
-  model::Simulation simulation = model::simulate(plan, problem, operands, model::kernels_for(plan));
-  if (!simulation.hazards.empty()) fail("the model found a hazard: ", simulation.hazards.front().text());
-  return std::move(simulation.results);
+class ModelPlan final : public AscendPlan {
+ public:
+  using AscendPlan::AscendPlan;
+
+  /// The kernel's workspace is in the model's memory.
+  [[nodiscard]] std::size_t workspace_bytes() const override { return 0; }
+
+  void run(const Problem& problem, const Operands& operands, std::byte* /*workspace*/,
+           Executor& /*executor*/) const override {
+    const model::Simulation simulation = model::simulate(plan_, problem, operands, model::kernels_for(plan_));
+    if (!simulation.hazards.empty()) fail("the model found a hazard: ", simulation.hazards.front().text());
+    store(simulation.results, problem, operands);
+  }
+};
+
+Backend model_backend(const Chip& chip) {
+  const auto plan = [&chip](const Problem& problem, const Overrides& overrides, int /*workers*/) {
+    return std::make_unique<ModelPlan>(make_plan(problem, chip, overrides));
+  };
+  return {.info = {concat("ascend-model:", chip.name), kVerification, ""},
+          .target = target_of(chip),
+          .features = kFeatures,
+          .limits = [&chip](const Problem& problem) { return limits(problem, chip); },
+          .plan = plan,
+          .weighs_block_mask = true};
 }
 
 }  // namespace
@@ -18,10 +39,8 @@ Results run_on_model(const KernelPlan& plan, const Problem& problem, const Opera
 std::vector<Backend> backends() {
   std::vector<Backend> all;
   all.reserve(kChips.size() + 1);
-  for (const Chip& chip : kChips) {
-    all.push_back(make_backend({concat("ascend-model:", chip.name), kVerification, ""}, chip, run_on_model));
-  }
-#ifdef FOURSTROKE_ASCEND_CHIP
+  for (const Chip& chip : kChips) all.push_back(model_backend(chip));
+#ifdef __linux__
   all.push_back(npu_backend());
 #endif
   return all;

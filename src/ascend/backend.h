@@ -7,7 +7,7 @@
 
 namespace fourstroke::ascend {
 
-/// "ascend-model:" with each chip's name, for which a hazard is an error; then, in a build with CANN, "ascend".
+/// "ascend-model:" with each chip's name, for which a hazard is an error; then, on Linux, "ascend".
 std::vector<Backend> backends();
 
 }  // namespace fourstroke::ascend

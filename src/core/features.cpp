@@ -62,6 +62,8 @@ const char* name_of(Feature feature) {
       return "kv_starts";
     case Feature::block_table:
       return "block_table";
+    case Feature::rope:
+      return "q_rope and k_rope";
     case Feature::causal:
       return "causal";
     case Feature::window:
@@ -106,7 +108,7 @@ Features features_of(const Problem& problem, const Options& options) {
   [[maybe_unused]] const auto& [layout, scale, causal, q_offset, window, keep_first, chunk, mask, softcap, alibi_slopes,
                                 sinks, kv_lens, kv_starts, cu_seqlens_q, cu_seqlens_k, block_table, block_mask,
                                 block_size, indices, dropout_p, seed, out_format, backend, executor, out_dtype,
-                                precision, mask_mod, score_mod] = options;
+                                precision, mask_mod, score_mod, q_rope, k_rope] = options;
   const auto starts_late = [](const Sequence& sequence) { return sequence.valid_keys.begin != 0; };
   Features features;
   add_numbers(problem, features);
@@ -116,6 +118,7 @@ Features features_of(const Problem& problem, const Options& options) {
                kv_starts && (!problem.on_host() ||
                              std::any_of(problem.sequences.begin(), problem.sequences.end(), starts_late)));
   features.add(Feature::block_table, block_table.has_value());
+  features.add(Feature::rope, q_rope.has_value());
   features.add(Feature::causal, causal);
   features.add(Feature::window, problem.windowed());
   features.add(Feature::keep_first, problem.keep_first != 0);

@@ -25,6 +25,7 @@ enum class Feature : std::uint8_t {
   packed,
   kv_starts,
   block_table,
+  rope,
   // Which keys a query sees.
   causal,
   window,

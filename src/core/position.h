@@ -22,6 +22,10 @@ struct PositionRule {
   std::int64_t window_left = 0, window_right = 0;
   std::int64_t keep_first = 0;
   std::int64_t chunk = 0;  ///< 0: none.
+
+#if __cplusplus >= 202002L
+  bool operator==(const PositionRule&) const = default;
+#endif
 };
 
 /// Keys from `begin` up to `end`. Devices count them in 32 bits.

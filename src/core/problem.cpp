@@ -35,6 +35,19 @@ void read_heads(Problem& problem, const Input& q, const Input& k, const Input& v
   problem.q_tokens = q.tokens;
   problem.heads_interleaved = k.tokens == 1 || std::abs(k.head_stride) < std::abs(k.token_stride);
   problem.v_is_view_of_k = k.data != nullptr && is_view_of(v, k);
+  for (const Input* tensor : {&k, &v}) {
+    if (tensor->encoding.column_scales && tensor->batches > 1 && tensor->scales.batch_stride != 0)
+      problem.column_scales_by_batch = true;
+  }
+}
+
+void read_rope_dim(Problem& problem, const Options& options) {
+  if (options.q_rope.has_value() != options.k_rope.has_value())
+    fail("only one of q_rope and k_rope is given; expected both or neither");
+  if (!options.q_rope) return;
+  problem.rope_dim = heads_view("q_rope", *options.q_rope, problem.layout, problem.device).width;
+  check_head_dim("q_rope", problem.rope_dim);
+  check_head_dim("q with q_rope", problem.head_dim + problem.rope_dim);
 }
 
 int64_t window_side(const char* side, std::optional<int64_t> keys) {
@@ -54,7 +67,7 @@ void read_position_rules(Problem& problem, const Options& options) {
 
 void read_score_rules(Problem& problem, const Options& options) {
   using Limits = std::numeric_limits<float>;
-  problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(problem.head_dim)));
+  problem.scale = options.scale.value_or(1 / std::sqrt(static_cast<double>(problem.head_dim + problem.rope_dim)));
   if (!(std::abs(problem.scale) <= Limits::max())) fail("scale is ", problem.scale, "; expected a finite float32");
   problem.softcap = options.softcap.value_or(0);
   if (options.softcap && !(problem.softcap >= Limits::min() && problem.softcap <= Limits::max())) {
@@ -122,6 +135,7 @@ Problem make_problem(const Input& q, const Input& k, const Input& v, DType dtype
   problem.v_shape = heads_shape(kv_layout(options), v);
   problem.block_table.present = options.block_table.has_value();
   read_heads(problem, q, k, v);
+  read_rope_dim(problem, options);
   read_sequences(problem, q, k, options);
   if (rows) {
     problem.kv_capacity = rows->longest;

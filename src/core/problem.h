@@ -43,6 +43,7 @@ struct Problem {
   int64_t heads = 0, kv_heads = 0;
   int64_t group = 0;  ///< Query heads to a KV head. Row r of a KV head is token r / group, head r % group.
   int64_t head_dim = 0, v_head_dim = 0;
+  int64_t rope_dim = 0;  ///< The width of q_rope and k_rope.
   int64_t q_tokens = 0;  ///< The extent of q's token axis.
   Range owned_tokens;    ///< Packed, the part of it that belongs to sequences.
   int64_t max_q_len = 0;
@@ -62,7 +63,7 @@ struct Problem {
   Dropout dropout;
 
   // The tensors themselves, and the seed of dropout, belong to a run: see Tables.
-  TableForm mask, alibi_slopes, sinks, block_table, block_mask, indices;
+  TableForm mask, alibi_slopes, sinks, block_table, block_mask, indices, q_rope, k_rope;
   int64_t page_size = 0, pool_pages = 0;
   int64_t table_pages = 0;  ///< In a row of the block table.
   BlockSize block_size;
@@ -73,6 +74,8 @@ struct Problem {
   bool heads_interleaved = false;
   /// V is the leading columns of K, as in absorbed MLA. For estimates only: kernels look at the operands.
   bool v_is_view_of_k = false;
+  /// K or V has scales for its columns that differ from one batch entry or page to the next.
+  bool column_scales_by_batch = false;
 
   [[nodiscard]] int64_t batch() const { return static_cast<int64_t>(sequences.size()); }
   [[nodiscard]] bool on_host() const { return device.kind == DeviceKind::cpu; }

@@ -45,6 +45,15 @@ Table indices_view(const Problem& problem, const Tensor& indices) {
   return table;
 }
 
+/// `shape` is that of the tensor whose rows it continues.
+Table rope_view(const char* name, const Problem& problem, const Tensor& rope, Shape shape, Layout layout) {
+  shape.extents.at(shape.rank - 1) = problem.rope_dim;
+  check_dtype(name, rope, problem.dtype);
+  check_shape(name, rope, shape);
+  const Heads view = heads_view(name, rope, layout, problem.device);
+  return {view.data, view.dtype, true, {view.batch_stride, view.token_stride, view.head_stride, view.dim_stride}};
+}
+
 Lengths<Table> lengths_view(const Problem& problem, const Arguments& arguments) {
   const auto offsets = [&](const char* name, const std::optional<Tensor>& tensor) {
     return tensor ? integers_view(name, *tensor, {problem.batch() + 1}, problem.device) : Table{};
@@ -185,6 +194,10 @@ Tables view_tables(const Problem& problem, const Arguments& arguments) {
   if (arguments.mask) tables.mask = mask_view(problem, *arguments.mask);
   if (arguments.block_mask) tables.block_mask = block_mask_view(problem, *arguments.block_mask);
   if (arguments.indices) tables.indices = indices_view(problem, *arguments.indices);
+  if (arguments.q_rope)
+    tables.q_rope = rope_view("q_rope", problem, *arguments.q_rope, problem.q_shape, problem.layout);
+  if (arguments.k_rope)
+    tables.k_rope = rope_view("k_rope", problem, *arguments.k_rope, problem.k_shape, problem.kv_layout());
   if (!problem.on_host()) tables.lengths = lengths_view(problem, arguments);
   tables.seed = arguments.seed.value_or(0);
   tables.mask_mod = arguments.mask_mod;

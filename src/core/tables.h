@@ -12,6 +12,7 @@ struct Tables {
   Table block_table;       ///< [batch, page]
   Table block_mask;        ///< [batch, head, row block, key block]
   Table indices;           ///< [batch, q_begin + query, n, KV head]
+  Table q_rope, k_rope;    ///< [batch, token, head, column], as the slots of q and k count
   Lengths<Table> lengths;  ///< Only on a device.
   std::uint64_t seed = 0;  ///< Of dropout.
   MaskMod* mask_mod = nullptr;
@@ -57,6 +58,8 @@ void for_each_table(const Visit& visit, All&... all) {
   visit("block_table", all.block_table...);
   visit("block_mask", all.block_mask...);
   visit("indices", all.indices...);
+  visit("q_rope", all.q_rope...);
+  visit("k_rope", all.k_rope...);
 }
 
 /// The same for those that say where sequences lie.

@@ -59,6 +59,9 @@ struct Backend {
   std::function<std::unique_ptr<BackendPlan>(const Problem&, const Overrides&, int workers)> plan;
   bool weighs_block_mask = false;  ///< Its planner reads Problem::block_density.
 
+  /// For a backend that has to ask a driver, which takes too long to do for each program: why it cannot run here.
+  std::function<std::string()> why_unavailable{};
+
   Features backward_features{};
   /// Empty if it offers no gradients. `d_mask` is absent unless that gradient may be asked for.
   std::function<std::unique_ptr<BackendBackwardPlan>(const Problem&, const TableForm& d_mask, int workers)>

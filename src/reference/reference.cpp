@@ -145,6 +145,11 @@ std::vector<Score> visible_scores(const Problem& problem, const Operands& operan
     const double* k = kv.k.row(key);
     double score = 0;
     for (int64_t d = 0; d < problem.head_dim; ++d) score += q[d] * k[d];
+    for (int64_t d = 0; d < problem.rope_dim; ++d) {
+      const Slot slot = key_slot(problem, operands.tables, row.batch, key);
+      score += operands.tables.q_rope.number(query.batch, query.token, row.head, d) *
+               operands.tables.k_rope.number(slot.batch, slot.token, row.head / problem.group, d);
+    }
     score *= problem.scale;
     const double tangent = problem.softcap != 0 ? std::tanh(score / problem.softcap) : 0;
     if (problem.softcap != 0) score = problem.softcap * tangent;
@@ -310,12 +315,17 @@ class ReferenceBackwardPlan final : public BackendBackwardPlan {
 }  // namespace
 
 void attend(const Problem& problem, const Operands& operands) {
+  attend(problem, operands, [](int64_t, int64_t, int64_t) { return true; });
+}
+
+void attend(const Problem& problem, const Operands& operands, const RowFilter& wanted) {
   operands.tables.start_mods(1);
   for (int64_t batch = 0; batch < problem.batch(); ++batch) {
     for (int64_t kv_head = 0; kv_head < problem.kv_heads; ++kv_head) {
       KvHead kv(problem, operands, batch, kv_head);
       for (int64_t row = 0; row < problem.sequences[batch].q_len * problem.group; ++row) {
-        attend_row(problem, operands, kv, {batch, row / problem.group, kv_head * problem.group + row % problem.group});
+        const int64_t query = row / problem.group, head = kv_head * problem.group + row % problem.group;
+        if (wanted(batch, query, head)) attend_row(problem, operands, kv, {batch, query, head});
       }
     }
   }
@@ -331,7 +341,7 @@ Backend backend() {
       .target = "reference",
       .features = differentiable | mods |
                   Features{quantized_q, int8, fp8_e4m3, mxfp8, q8_0, q4_0, zero_points, channel_scales, block_table,
-                           indices, share_prefix, mla},
+                           rope, indices, share_prefix, mla},
       .plan = [](const Problem&, const Overrides&, int) { return std::make_unique<ReferencePlan>(); },
       .backward_features = differentiable | mods,
       .plan_backward = [](const Problem&, const TableForm&, int) { return std::make_unique<ReferenceBackwardPlan>(); },

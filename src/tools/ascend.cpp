@@ -1,5 +1,6 @@
 #include "tools/ascend.h"
 
+#include "tools/ascend_export.h"
 #include "tools/ascend_trial.h"
 #include "tools/ascend_tuner.h"
 
@@ -29,6 +30,12 @@ std::string simulate(const AscendCall& call, std::optional<bool> with_values, bo
 std::string tune(const AscendCall& call) {
   const Validated valid(call);
   return ascend::tune(valid.problem, valid.tables, valid.chip, call.overrides).to_json();
+}
+
+void export_problem(const AscendCall& call, const std::filesystem::path& folder, double estimated_us) {
+  const Validated valid(call);
+  ascend::export_problem(valid.problem, valid.tables, ascend::make_plan(valid.problem, valid.chip, call.overrides),
+                         estimated_us, folder);
 }
 
 }  // namespace fourstroke::tools

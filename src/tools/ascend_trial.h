@@ -1,25 +1,19 @@
 // An Ascend plan put to the test: seeded normal inputs, the kernel on the model, and the float64 reference.
 #pragma once
 
-#include "ascend/model/simulation.h"
-#include "core/memory.h"
+#include "ascend/simulation/simulation.h"
+#include "tools/ascend_inputs.h"
 
 namespace fourstroke::ascend {
 
-struct Outcome {
+struct Outcome : Tolerance {
   model::Simulation simulation;
-  double error = 0;      ///< Relative L2.
-  double rounding = 0;   ///< The same for the exact result, rounded to the element type.
-  double allowance = 0;  ///< For the values that a quantized kernel rounds on purpose.
-  double tolerance =
-      0;  ///< Twice the first plus the second, unless the output is too small for a ratio to mean anything.
-  double lse_tolerance = 1e-5;
-  double lse_error = 0;  ///< The largest, over 1 + |lse|.
+  double error = 0, lse_error = 0;
 
   [[nodiscard]] bool accurate() const { return error <= tolerance && lse_error <= lse_tolerance; }
 };
 
-/// Keys beyond the valid ones hold NaN. The reference takes the values that quantized inputs stand for.
+/// The reference takes the values that quantized inputs stand for.
 class Trial {
  public:
   /// Refuses a problem that would take many minutes, or gigabytes.
@@ -31,12 +25,8 @@ class Trial {
   model::Kernels kernels;
 
  private:
-  [[nodiscard]] Operands operands(std::vector<double>& out, std::vector<float>& lse) const;
-
   Problem problem_;
-  Tables tables_;
-  std::vector<Operand> inputs_;  ///< q, k and, unless it is a view of k, v.
-  std::vector<fourstroke::Buffer> memory_;
+  SeededInputs inputs_;
   std::vector<double> exact_;
   std::vector<float> exact_lse_;
 };

@@ -10,6 +10,10 @@ namespace {
 constexpr uint64_t kShortSample = 12'000, kLongSample = 200'000;
 constexpr size_t kFinalists = 8, kShown = 5;
 
+/// The first four follow from the others. SoftmaxFlashV2 is not supported in such a kernel, and its cost is a guess.
+constexpr std::array kNotTuned{&Design::cores_used, &Design::state_slots, &Design::rescale_slots, &Design::p_slots,
+                               &Design::softmax};
+
 bool faster(const TunedPlan& a, const TunedPlan& b) { return a.estimated_us < b.estimated_us; }
 
 /// Fewer heads a task than would fit cost only time, which is what the search measures.
@@ -82,9 +86,7 @@ class Tuner {
     for (bool gained = true; gained;) {
       gained = false;
       for (const Decision& decision : kDecisions) {
-        if (decision.field == &Design::cores_used || decision.field == &Design::state_slots ||
-            decision.field == &Design::rescale_slots || decision.field == &Design::p_slots)
-          continue;
+        if (std::count(kNotTuned.begin(), kNotTuned.end(), decision.field) != 0) continue;
         const uint32_t value = best.design.*decision.field;
         for (const uint32_t other :
              {value - decision.step, value + decision.step, pad(value / 2, decision.step), 2 * value}) {

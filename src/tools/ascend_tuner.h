@@ -1,7 +1,7 @@
 // Searches the legal Ascend plans for the one that the model finds fastest.
 #pragma once
 
-#include "ascend/model/simulation.h"
+#include "ascend/simulation/simulation.h"
 
 namespace fourstroke::ascend {
 

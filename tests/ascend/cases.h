@@ -23,7 +23,9 @@ struct Case {
   std::optional<int64_t> chunk{};
   bool latent = false;
   Numbers numbers = Numbers::plain;
-  bool key_columns = false, value_columns = false, quantized_output = false;
+  bool key_columns = false, value_columns = false;
+  std::optional<Format> out_format{};
+  std::optional<double> softcap{};
   /// A problem points into these, so the case must outlive it.
   std::vector<uint8_t> block_mask{};  ///< [batch, heads or 1, row blocks, key blocks]
   BlockSize block_size{};
@@ -31,6 +33,10 @@ struct Case {
   int64_t page_size = 0;
   std::vector<int64_t> cu_seqlens_q{},
       cu_seqlens_k{};  ///< For Layout::thd, in which q_len and kv_len count all tokens.
+  std::vector<int64_t> kv_starts{};
+  std::vector<float> sinks{};
+  std::optional<fourstroke::Buffer> mask{};
+  int64_t rope_dim = 0;
   Overrides set{};
   uint32_t seed = 1;
 
@@ -50,6 +56,9 @@ struct Dice {
   int64_t between(int64_t low, int64_t high) { return low + static_cast<int64_t>(random() % (high - low + 1)); }
   bool one_in(int64_t n) { return between(1, n) == 1; }
 };
+
+/// Hides a third of the scores, and if it is additive shifts the others. It is broadcast along some axes.
+void add_mask(Case& setup, DType dtype, Dice& dice);
 
 /// A hazard of this kind, in a buffer or flag whose name holds `place`.
 testing::AssertionResult found(const Outcome& outcome, model::HazardKind kind, const std::string& place = "");

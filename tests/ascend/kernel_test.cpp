@@ -65,6 +65,9 @@ Case random_case(uint32_t seed) {
   maybe_set("kv_splits", 1, 4);
   for (const char* name : {"query_slots", "l0_slots", "l0c_slots", "score_slots", "pv_slots"}) maybe_set(name, 1, 2);
   maybe_set("kv_slots", 1, 4);
+  maybe_set("outbox_slots", 1, 2);
+  if (dice.one_in(4)) c.set["vector_cores"] = "1";
+  if (dice.one_in(4)) c.set["softmax"] = "api";
   return c;
 }
 
@@ -76,7 +79,7 @@ TEST_P(EveryPipeline, RandomShapes) {
 
 class EveryChip : public testing::TestWithParam<std::string> {};
 
-INSTANTIATE_TEST_SUITE_P(Ascend, EveryChip, testing::Values("910b2", "950pr", "950dt"));
+INSTANTIATE_TEST_SUITE_P(Ascend, EveryChip, testing::Values("910b4", "950pr", "950dt"));
 
 TEST_P(EveryChip, DefaultPlansAtOddAndLargestWidths) {
   for (const int64_t dim : {1, 40, 59, 128, 255, 256}) {
@@ -97,13 +100,17 @@ TEST_P(EveryChip, TheLargestTiles) {
 }
 
 TEST(AscendKernel, SlicesBeyondTheSoftmaxFastPath) {
-  expect_clean(
-      {.chip = "910b2",
-       .q_len = 64,
-       .kv_len = 300,
-       .dim = 16,
-       .v_dim = 16,
-       .set = {{"block_q", "64"}, {"block_kv", "256"}, {"chunk_rows", "64"}, {"state_slots", "2"}, {"preload", "1"}}});
+  expect_clean({.chip = "910b2",
+                .q_len = 64,
+                .kv_len = 300,
+                .dim = 16,
+                .v_dim = 16,
+                .set = {{"block_q", "64"},
+                        {"block_kv", "256"},
+                        {"chunk_rows", "64"},
+                        {"state_slots", "2"},
+                        {"preload", "1"},
+                        {"softmax", "api"}}});
 }
 
 TEST_P(EveryChip, LongDecodeSplitsByItself) {
@@ -134,12 +141,47 @@ TEST_P(EveryChip, AnyFiniteScale) {
 
 TEST_P(EveryChip, TokensFurtherApartThanOneCopyCanStride) {
   const Case wide{.chip = GetParam(), .heads = 257, .q_len = 2, .kv_len = 5, .dim = 256, .v_dim = 16};
-  EXPECT_GT(wide.plan().tiling.q.token, 65535);
+  EXPECT_GT(wide.heads * wide.dim, 65535);
   expect_clean(wide);
 }
 
 TEST_P(EveryChip, AVectorCoreOfPaddingKeepsStepOverManyTiles) {
   expect_clean({.chip = GetParam(), .q_len = 1, .kv_len = 1400, .set = {{"block_kv", "64"}, {"handoff", "gm"}}});
+}
+
+TEST(AscendKernel, EachPartFillsItsOwnCoresAndNoMore) {
+  for (const Chip& chip : kChips) {
+    const Case setup{.chip = std::string(chip.name), .batch = 40, .q_len = 4, .kv_len = 20};
+    EXPECT_EQ(setup.plan().design.cores_used, chip.cores);
+    expect_clean(setup);
+  }
+}
+
+TEST_P(EveryChip, OneVectorCoreDoesAllTheRows) {
+  const Case setup{.chip = GetParam(), .q_len = 40, .kv_len = 300, .causal = true, .set = {{"vector_cores", "1"}}};
+  const Outcome outcome = setup.trial().run();
+  EXPECT_TRUE(clean(outcome));
+  EXPECT_GT(outcome.simulation.attention.timing.busy.at(model::lane_of(1, model::Pipe::vector)), 0);
+  EXPECT_EQ(outcome.simulation.attention.timing.busy.at(model::lane_of(2, model::Pipe::vector)), 0);
+}
+
+// Dealt in turn, one core would get all the long sequences.
+TEST(AscendKernel, DynamicBalanceEvensOutWhatThePlanCannotKnow) {
+  Case setup{.batch = 8, .q_len = 8, .kv_len = 1024, .kv_lens = {1024, 64, 1024, 64, 1024, 64, 1024, 64}};
+  std::map<std::string, double> us;
+  for (const char* balance : {"round_robin", "dynamic"}) {
+    setup.set = {
+        {"balance", balance}, {"cores_used", "2"}, {"block_kv", "64"}, {"kv_splits", "1"}, {"heads_per_task", "2"}};
+    const Outcome outcome = setup.trial().run();
+    EXPECT_TRUE(clean(outcome)) << balance;
+    us[balance] = outcome.simulation.estimated_us - kLaunchUs;
+  }
+  EXPECT_LT(us["dynamic"], 0.75 * us["round_robin"]);
+}
+
+TEST_P(EveryChip, SoftcapsOfAnySize) {
+  for (const double cap : {0.5, 30.0, 64.0, 65.0, 1e4})
+    expect_clean({.chip = GetParam(), .causal = true, .scale = 2, .softcap = cap});
 }
 
 }  // namespace

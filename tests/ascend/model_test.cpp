@@ -10,7 +10,7 @@ using namespace AscendC;
 
 LocalTensor<float> ub(uint32_t address, uint32_t count = 64) { return {TPosition::VECCALC, address, count}; }
 
-constexpr DataCopyParams kEightBlocks{1, 8, 0, 0};
+constexpr uint32_t kEightBlocks = 64;
 
 struct Script {
   std::function<void(const GlobalTensor<float>&)> cube = [](const auto&) {};
@@ -23,7 +23,7 @@ struct Script {
 std::vector<Hazard> hazards_of(const Script& script) {
   Device device(Case{.chip = script.chip}.target());
   auto* memory = reinterpret_cast<float*>(device.allocate("data", 4096));
-  device.launch({.groups = script.groups}, [&] {
+  device.launch({{script.groups, KernelKind::mixed_1_2}}, [&] {
     GlobalTensor<float> data;
     data.SetGlobalBuffer(memory);
     if ASCEND_IS_AIC {
@@ -66,14 +66,15 @@ TEST(AscendModel, ARaceIsReportedEvenInALuckyOrder) {
   EXPECT_EQ(kinds_of({.first_vector = fill_and_store}), "");
 }
 
-TEST(AscendModel, OnePipeNeedsABarrierBetweenDependentSteps) {
+TEST(AscendModel, OnThe910BOnePipeNeedsABarrierBetweenDependentSteps) {
   for (const bool barrier : {false, true}) {
     const auto body = [&] {
       Duplicate(ub(0), 1.0F, 64);
       if (barrier) PipeBarrier<PIPE_V>();
       Exp(ub(256), ub(0), 64);
     };
-    EXPECT_EQ(kinds_on_vector_core(body), barrier ? "" : "race");
+    EXPECT_EQ(kinds_on_vector_core(body, "910b2"), barrier ? "" : "race");
+    EXPECT_EQ(kinds_on_vector_core(body, "950pr"), "");
   }
 }
 
@@ -108,7 +109,7 @@ TEST(AscendModel, AWaitStallsTheWhole910BButOnePipeOfThe950) {
   script.second_vector = [](const auto&) { CrossCoreSetFlag<2, PIPE_MTE3>(0); };
   script.cube = [](const auto& data) {
     CrossCoreWaitFlag<2, PIPE_MTE1>(0);
-    DataCopy(LocalTensor<float>(TPosition::A1, 0, 64), data, Nd2NzParams{1, 8, 8, 8, 8, 1});
+    DataCopy(LocalTensor<float>(TPosition::A1, 0, 64), data, Nd2NzParams{1, 8, 8, 0, 8, 8, 1, 0});
   };
   EXPECT_NE(kinds_of(script), "");
   script.chip = "910b2";
@@ -137,13 +138,10 @@ TEST(AscendModel, AFlagCountsToFifteen) {
   }
 }
 
-// In program order the first wait comes before the second set, but on another pipe.
 TEST(AscendModel, AnEventCountsToOne) {
   const auto twice = [] {
-    for (int i = 0; i < 2; ++i) {
-      SetFlag<HardEvent::MTE2_V>(0);
-      WaitFlag<HardEvent::MTE2_V>(0);
-    }
+    for (int i = 0; i < 2; ++i) SetFlag<HardEvent::MTE2_V>(0);
+    for (int i = 0; i < 2; ++i) WaitFlag<HardEvent::MTE2_V>(0);
   };
   EXPECT_EQ(kinds_on_vector_core(twice), "flag_overflow");
   EXPECT_EQ(kinds_on_vector_core([] { SetFlag<HardEvent::MTE2_V>(0); }), "flag_leftover");
@@ -156,12 +154,23 @@ TEST(AscendModel, AWaitDefaultsToMode0) {
 }
 
 TEST(AscendModel, MemoriesHaveTheirTrueSize) {
-  for (const auto& [chip, bytes] : {std::pair("910b2", 192U * 1024), std::pair("950pr", 248U * 1024)}) {
+  for (const auto& [chip, bytes] : {std::pair("910b2", 184U * 1024 - 256), std::pair("950pr", 248U * 1024)}) {
     const uint32_t last = bytes - 256;
     EXPECT_EQ(kinds_on_vector_core([&] { Duplicate(ub(last), 0.0F, 64); }, chip), "");
     EXPECT_EQ(kinds_on_vector_core([&] { Duplicate(ub(last + 32), 0.0F, 64); }, chip), "overflow");
   }
   EXPECT_EQ(kinds_of({.first_vector = [](const auto& data) { fill_and_store(data[1000]); }}), "overflow");
+}
+
+TEST(AscendModel, RefusesWhatTheVendorsDebuggingStopsAt) {
+  EXPECT_EQ(kinds_on_vector_core([] { ub(0, 0); }), "bad_parameter");
+  for (const uint32_t offset : {1, 2}) {
+    const auto reduce = [&] {
+      Duplicate(ub(0), 1.0F, 64);
+      WholeReduceMax(ub(256)[offset], ub(0), 64, 1, 1, 1, 8);
+    };
+    EXPECT_EQ(kinds_on_vector_core(reduce), offset == 2 ? "" : "misaligned");
+  }
 }
 
 TEST(AscendModel, BrokenRulesOfSingleCalls) {

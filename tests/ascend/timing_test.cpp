@@ -52,14 +52,14 @@ TEST(AscendTiming, PipesOverlapUntilAnEventJoinsThem) {
       if (joined) AscendC::WaitFlag<AscendC::HardEvent::MTE2_V>(0);
       AscendC::Duplicate(AscendC::LocalTensor<float>(AscendC::TPosition::VECCALC, 32000, 6400), 0.0F, 6400);
     };
-    return device.launch({}, kernel).timing;
+    return device.launch({{1, model::KernelKind::mixed_1_2}}, kernel).timing;
   };
-  const double copy = kIssueCycles + 32000 / kGmBytesPerCycle + kLatencyCycles;
+  const double copy = kCallCycles + 32000 / kGmBytesPerCycle + kLatencyCycles;
   EXPECT_DOUBLE_EQ(timing_of(false).cycles, copy);
   const model::Timing joined = timing_of(true);
-  EXPECT_DOUBLE_EQ(joined.cycles, copy + kVectorStartCycles + 100 * kRepeatCycles);
+  EXPECT_DOUBLE_EQ(joined.cycles, copy + kVectorStartCycles + 100);
   const auto& stalls = joined.stalls.at(model::kPipes + static_cast<int>(PIPE_V));
-  EXPECT_NEAR(stalls.at(model::kBusyPipe + static_cast<int>(PIPE_MTE2)), copy, 4 * kIssueCycles);
+  EXPECT_NEAR(stalls.at(model::kBusyPipe + static_cast<int>(PIPE_MTE2)), copy, 4 * kCallCycles);
 }
 
 TEST(AscendTiming, OneGroupWithoutValuesStandsForAllWithThem) {
@@ -72,8 +72,8 @@ TEST(AscendTiming, OneGroupWithoutValuesStandsForAllWithThem) {
 
 TEST(AscendTiming, AShortSampleGivesThePaceOfTheWhole) {
   const Case setup = llama(1, 4096, 4096);
-  ASSERT_FALSE(model::sample(setup.plan(), setup.problem(), setup.tables(), 1'000'000, 0).attention.whole_tiles);
-  ASSERT_TRUE(model::sample(setup.plan(), setup.problem(), setup.tables(), 12'000, 0).attention.whole_tiles);
+  ASSERT_FALSE(model::sample(setup.plan(), setup.problem(), setup.tables(), 1'000'000, 0).attention.cut);
+  ASSERT_TRUE(model::sample(setup.plan(), setup.problem(), setup.tables(), 12'000, 0).attention.cut);
   EXPECT_NEAR(sampled_us(setup, 12'000) / sampled_us(setup, 1'000'000), 1, 0.02);
 }
 
@@ -81,10 +81,10 @@ TEST(AscendTiming, ASampleStillFindsRacesAndDeadlocks) {
   Case racing = llama(1, 8192, 8192), stuck = deepseek(512, 16);
   racing.set = {{"p_slots", "2"}};
   stuck.set = {{"preload", "2"}, {"kv_slots", "2"}};
-  EXPECT_TRUE(found({model::sample(racing.plan(), racing.problem(), racing.tables(), 5'000, 5'000)},
+  EXPECT_TRUE(found({{}, model::sample(racing.plan(), racing.problem(), racing.tables(), 5'000, 5'000)},
                     model::HazardKind::race, "weights"));
-  EXPECT_TRUE(
-      found({model::sample(stuck.plan(), stuck.problem(), stuck.tables(), 5'000, 5'000)}, model::HazardKind::deadlock));
+  EXPECT_TRUE(found({{}, model::sample(stuck.plan(), stuck.problem(), stuck.tables(), 5'000, 5'000)},
+                    model::HazardKind::deadlock));
 }
 
 // The rows of docs/ascend-timing.md that a plan can follow, with their published times.
@@ -126,7 +126,7 @@ TEST(AscendTiming, TheClosedFormStaysNearTheSimulation) {
 
 TEST(AscendTiming, PrefillNearsTheCubesPeakAndDecodeTheMemorys) {
   const double prefill_flops = 4.0 * 32 * 128 * 8192 * 8193 / 2;
-  EXPECT_GT(prefill_flops / sampled_us(llama(1, 8192, 8192), 1'000'000) / 432.5e6, 0.65);
+  EXPECT_GT(prefill_flops / sampled_us(llama(1, 8192, 8192), 1'000'000) / 432.5e6, 0.85);
   const double decode_bytes = 16.0 * 8 * 8192 * 512;
   EXPECT_GT(decode_bytes / sampled_us(llama(16, 1, 8192)) / 1.6e6, 0.8);
 }

@@ -57,6 +57,22 @@ void vary_plan(Case& c, Dice& dice) {
   maybe_set("preload", 1, 1, 3);
   if (dice.one_in(3)) c.set["o_acc"] = "gm";
   if (c.numbers == Numbers::plain && dice.one_in(3)) c.set["handoff"] = "gm";
+  if (dice.one_in(4)) c.set["vector_cores"] = "1";
+  if (dice.one_in(5)) c.set["softmax"] = "api";
+  if (c.chip != "910b2" && dice.one_in(3)) c.set["balance"] = "dynamic";
+}
+
+void add_what_models_need(Case& c, Dice& dice) {
+  if (dice.one_in(3)) c.softcap = dice.one_in(2) ? 2 : 100;
+  if (dice.one_in(3)) std::generate_n(std::back_inserter(c.sinks), c.heads, [&] { return dice.between(-3, 5); });
+  if (dice.one_in(3)) {
+    for (const Sequence& sequence : c.problem().sequences)
+      c.kv_starts.push_back(dice.between(0, sequence.valid_keys.end * 2 / 3));
+  }
+  if (dice.one_in(3))
+    add_mask(c, std::array{DType::boolean, DType::float16, DType::bfloat16, DType::float32}.at(dice.between(0, 3)),
+             dice);
+  if (c.numbers == Numbers::plain && dice.one_in(2)) c.rope_dim = dice.between(1, 64);
 }
 
 Case random_variant(const std::string& chip, Numbers numbers, uint32_t seed) {
@@ -71,7 +87,7 @@ Case random_variant(const std::string& chip, Numbers numbers, uint32_t seed) {
   c.layout = dice.one_in(2) ? Layout::bshd : Layout::bhsd;
   c.causal = dice.one_in(2);
   c.latent = numbers != Numbers::mxfp8 && c.v_dim <= c.dim && dice.one_in(3);
-  c.quantized_output = chip != "910b2" && dice.one_in(4);
+  if (dice.one_in(4)) c.out_format = chip != "910b2" && dice.one_in(2) ? Format::mxfp8 : Format::int8;
   if (dice.one_in(3)) add_pages(c, dice);
   if (dice.one_in(3)) pack(c, dice);
   if ((numbers == Numbers::int8 || numbers == Numbers::antiquant) && c.page_size == 0 && !c.latent) {
@@ -81,6 +97,7 @@ Case random_variant(const std::string& chip, Numbers numbers, uint32_t seed) {
   add_sparsity(c, dice);
   vary_plan(c, dice);
   if (dice.one_in(4)) c.chunk = dice.between(5, 200);
+  add_what_models_need(c, dice);
   return c;
 }
 
@@ -94,7 +111,7 @@ INSTANTIATE_TEST_SUITE_P(Ascend, EveryKernel,
 
 TEST_P(EveryKernel, RandomVariants) {
   const auto [chip, numbers] = GetParam();
-  for (uint32_t seed = 0; seed < 24; ++seed)
+  for (uint32_t seed = 0; seed < 32; ++seed)
     expect_clean(random_variant(chip, numbers, seed + 100 * static_cast<uint32_t>(numbers)));
 }
 
@@ -138,8 +155,9 @@ Case mla(const char* chip, Overrides set = {}) {
 
 size_t count(const Trial& trial, const std::function<bool(const model::Instruction&)>& wanted) {
   size_t found = 0;
-  const Outcome outcome = trial.run([&](model::GroupProgram& programs) {
-    for (const model::Program& program : programs) found += std::count_if(program.begin(), program.end(), wanted);
+  const Outcome outcome = trial.run([&](const model::Instruction& instruction) {
+    found += wanted(instruction) ? 1 : 0;
+    return true;
   });
   EXPECT_TRUE(clean(outcome));
   return found;
@@ -222,27 +240,35 @@ TEST(AscendQuantized, WidenedTilesNeedASlotFromV0ToV2) {
 }
 
 TEST(AscendQuantized, ScalesOfPMustComeBackWithIt) {
-  const Outcome outcome = Case{.numbers = Numbers::mxfp8}.trial().run([](model::GroupProgram& programs) {
-    for (model::Program& program : programs) {
-      std::erase_if(program, [](const model::Instruction& instruction) {
-        if (instruction.pipe != model::Pipe::mte3 || instruction.accesses.empty()) return false;
-        const model::Access& target = instruction.accesses.back();
-        return target.storage->name_at(target.offset).starts_with("L1 weight_scales");
-      });
-    }
+  const Outcome outcome = Case{.numbers = Numbers::mxfp8}.trial().run([](const model::Instruction& instruction) {
+    if (instruction.pipe != model::Pipe::mte3 || instruction.accesses.empty()) return true;
+    const model::Access& target = instruction.accesses.back();
+    return !target.storage->name_at(target.offset).starts_with("L1 weight_scales");
   });
   EXPECT_TRUE(found(outcome, model::HazardKind::unwritten, "L1 weight_scales"));
 }
 
-TEST(AscendQuantized, The910BHasNoMxProducts) {
-  Trial trial = Case{.chip = "910b2"}.trial();
-  const Trial other = Case{.numbers = Numbers::mxfp8}.trial();
-  trial.kernels = other.kernels;
-  const Outcome outcome = trial.run();
-  const auto& hazards = outcome.simulation.hazards;
-  EXPECT_TRUE(std::any_of(hazards.begin(), hazards.end(), [](const model::Hazard& hazard) {
-    return hazard.message.starts_with("MmadMx uses MX products");
-  }));
+TEST(AscendQuantized, TheWidestRowsFitThe910B) {
+  for (const Numbers numbers : {Numbers::antiquant, Numbers::int8})
+    expect_clean({.chip = "910b2", .q_len = 3, .kv_len = 150, .dim = 1024, .v_dim = 1024, .numbers = numbers});
+}
+
+TEST(AscendMla, RopeTensorsStayApartFromPagedLatents) {
+  for (const char* chip : {"910b4", "950pr"}) {
+    const Case setup{.chip = chip,
+                     .batch = 2,
+                     .heads = 16,
+                     .q_len = 1,
+                     .kv_len = 256,
+                     .dim = 512,
+                     .v_dim = 512,
+                     .kv_lens = {256, 130},
+                     .latent = true,
+                     .block_table = {3, 0, 2, 1},
+                     .page_size = 128,
+                     .rope_dim = 64};
+    expect_clean(setup);
+  }
 }
 
 }  // namespace

@@ -17,9 +17,13 @@ std::string support_table() {
   for (const Backend& backend : backends()) {
     const std::string& name = backend.info.name;
     // The conformance suite holds every CPU path to every option. "ascend" refuses what the model of its chip does.
-    if ((name.starts_with("cpu:") && name != "cpu:portable") || name == "ascend") continue;
+    if (!stands_for_its_family(backend)) continue;
     columns.emplace_back(Subject{&backend}, plainest_choice({&backend}));
-    table += concat(" `", name.starts_with("cpu:") ? "cpu:*" : name, "` |");
+    table += concat(" `",
+                    name.starts_with("cpu:")     ? "cpu:*"
+                    : name.starts_with("ascend") ? name.substr(0, name.find(':') + 4) + "*"
+                                                 : name,
+                    "` |");
     rule += "---|";
   }
   table += concat('\n', rule, '\n');

@@ -78,8 +78,11 @@ class Framework:
             return from_dlpack(_core.to_dlpack(array))
         return array
 
+    def is_on_npu(self, array: Any) -> bool:
+        return False
+
     def stream(self, like: Any) -> int:
-        """The cudaStream_t on which the framework now queues work for the device of `like`."""
+        """The cudaStream_t or aclrtStream on which the framework now queues work for the device of `like`."""
         raise TypeError(
             f"the call has a CUDA array of type {type(like).__name__}, which does not say what stream it works on; "
             "expected a PyTorch tensor, or a stream in __cuda_array_interface__"

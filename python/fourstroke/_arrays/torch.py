@@ -81,7 +81,13 @@ class Torch(Framework):
             return empty_on_cpu(shape, strides, getattr(torch, dtype))
         return like.new_empty(shape, dtype=getattr(torch, dtype))
 
+    def is_on_npu(self, array: Tensor) -> bool:
+        return array.device.type == "npu"
+
     def stream(self, like: Tensor) -> int:
+        if self.is_on_npu(like):
+            # Asking for the handle also hands ACL the operators that still wait in torch_npu's own queue.
+            return int(torch.get_device_module("npu").current_stream(like.device).npu_stream)
         return cuda_stream(like.get_device())
 
     def upload(self, like: Tensor, values: Any) -> object:

@@ -14,7 +14,7 @@ from fourstroke._quantized import Quantized
 from fourstroke.torch import _derivatives, _eager, _operators
 
 PLAIN_TYPES = frozenset({Tensor, Parameter})
-_WITHOUT_BACKWARD = ("block_table", "indices", "out_format")
+_WITHOUT_BACKWARD = ("block_table", "indices", "out_format", "q_rope")
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -43,7 +43,7 @@ def attention(q: Any, k: Any, v: Any, out: Any, return_lse: bool, options: Any) 
             if is_traced() or dual_level() >= 0 or not PLAIN_TYPES.issuperset((type(q), type(k), type(v))):
                 return _through_operators(q, k, v, out, return_lse, options)
             result = _eager.attention(q, k, v, return_lse, options)
-        elif is_traced() and not _is_quantized(k, v, options):
+        elif is_traced() and not _has_no_operator(k, v, options):
             return _through_operators(q, k, v, out, return_lse, options)
         elif is_profiling():
             with torch.profiler.record_function("fourstroke::attention"):
@@ -51,7 +51,7 @@ def attention(q: Any, k: Any, v: Any, out: Any, return_lse: bool, options: Any) 
         else:
             result = _core.attention(q, k, v, out, return_lse, options)
     except NoMemory:
-        if _is_quantized(k, v, options):
+        if _has_no_operator(k, v, options):
             raise
     else:
         _calls.taken()
@@ -70,12 +70,17 @@ def _random_integer() -> Tensor:
     return torch.randint(2**63 - 1, (), device="cpu")
 
 
-def _is_quantized(k: object, v: object, options: dict[str, Any]) -> bool:
-    return isinstance(k, Quantized) or isinstance(v, Quantized) or bool(options.get("out_format"))
+def _has_no_operator(k: object, v: object, options: dict[str, Any]) -> bool:
+    return (
+        isinstance(k, Quantized)
+        or isinstance(v, Quantized)
+        or bool(options.get("out_format"))
+        or options.get("q_rope") is not None
+    )
 
 
 def _through_operators(q: Tensor, k: Any, v: Any, out: Any, return_lse: bool, options: dict[str, Any]) -> Any:
-    if q.is_cuda:
+    if q.device.type in ("cuda", "npu"):
         options = Torch().upload_lists(q, options)
     try:
         inputs = [_operators.as_tensor(name, x) for name, x in (("q", q), ("k", k), ("v", v))]
@@ -102,8 +107,8 @@ def _check_differentiable(q: Tensor, k: Any, v: Any, out: Any, options: dict[str
         refused.append("out")
     if isinstance(k, Quantized) or isinstance(v, Quantized):
         refused.append("quantized k or v")
-    if q.is_cuda:
-        refused.append("CUDA tensors")
+    if q.device.type in ("cuda", "npu"):
+        refused.append(f"{q.device.type.upper()} tensors")
     if refused:
         raise ValueError(
             f"an input requires a gradient, which a call with {refused[0]} does not give: "

@@ -1,4 +1,4 @@
-// The backend "ascend": the kernel on an NPU, through ACL. Built only with FOURSTROKE_ASCEND_CHIP.
+// The backend "ascend": the kernel on an NPU, through the driver library.
 #pragma once
 
 #include "plan/backend.h"

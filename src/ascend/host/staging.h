@@ -1,13 +1,22 @@
-// Gathers the scales of quantized tensors into the order in which the kernel's strokes fetch them.
+// A run on arrays in host memory: copies them to the device, densely, and the results back.
 #pragma once
 
+#include "ascend/host/runtime.h"
 #include "core/operands.h"
-#include "plan/ascend/tables.h"
 
 namespace fourstroke::ascend {
 
-/// The bytes that ScaleLayout describes. Padding, and keys beyond the valid ones, get scales that are never NaN.
-std::vector<uint8_t> stage_scales(const KernelPlan& plan, const Problem& problem, const Operands& operands,
-                                  const HostTables& tables);
+/// Dense, with the axes in the caller's order.
+struct Results {
+  std::vector<uint8_t> out, out_scales, lse;
+};
+
+/// The device's copies of the inputs and of the problem's lengths, room for the results, and the workspace.
+KernelArguments stage(Allocator& device, const KernelPlan& plan, const Problem& problem, const Operands& operands);
+
+/// Stages, launches and downloads.
+Results execute(Runtime& runtime, const KernelPlan& plan, const Problem& problem, const Operands& operands);
+/// `operands.out` may be of any float type.
+void store(const Results& results, const Problem& problem, const Operands& operands);
 
 }  // namespace fourstroke::ascend

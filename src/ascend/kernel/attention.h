@@ -27,11 +27,11 @@
 namespace fourstroke::ascend::kernel {
 
 /// Each turn starts one tile and moves the earlier ones along. The pipeline does not empty between tasks.
-template <class Cube, class Vector>
-__aicore__ inline void run_pipeline(const TilingData& tiling, const Arguments& arguments, uint32_t core, Cube& cube,
-                                    Vector& vector) {
+template <class Arch, class Cube, class Vector>
+__aicore__ inline void run_pipeline(const TilingData& tiling, const KernelArguments& arguments, uint32_t core,
+                                    Cube& cube, Vector& vector) {
   const Schedule& schedule = tiling.schedule;
-  TileStream stream(tiling, arguments, core);
+  TileStream<Arch> stream(tiling, arguments, core);
   Tile tiles[kTileRing];
   uint64_t started = 0;
   for (uint64_t loop = 0; loop <= started + schedule.v0_lead + schedule.v2_lag; ++loop) {
@@ -49,28 +49,31 @@ __aicore__ inline void run_pipeline(const TilingData& tiling, const Arguments& a
   }
   cube.drain();
   vector.drain();
-  PipeBarrier<PIPE_ALL>();
 }
 
 /// Launched with tiling.cores blocks.
 template <class Traits>
-__global__ __mix__(1, 2) void attention(GM_ADDR q, GM_ADDR k, GM_ADDR v, GM_ADDR sequences, GM_ADDR pages,
-                                        GM_ADDR block_mask, GM_ADDR scales, GM_ADDR out, GM_ADDR out_scales,
-                                        GM_ADDR lse, GM_ADDR workspace, TilingData tiling) {
+__global__ __mix__(1, 2) void attention(KernelArguments arguments, TilingData tiling) {
+  using Arch = typename Traits::Arch;
   AscendC::InitSocState();
-  const Arguments arguments{q, k, v, sequences, pages, block_mask, scales, out, out_scales, lse, workspace};
+  const int64_t saturation = Arch::stop_saturating();
   const auto block = static_cast<uint32_t>(AscendC::GetBlockIdx());
   if ASCEND_IS_AIC {
     CubeBlock<Traits> cube(tiling, arguments, block);
     DummyVectorBlock vector;
-    run_pipeline(tiling, arguments, block, cube, vector);
+    run_pipeline<Arch>(tiling, arguments, block, cube, vector);
   }
   if ASCEND_IS_AIV {
-    const uint32_t core = block / kVectorCores;
-    DummyCubeBlock cube;
-    VectorBlock<Traits> vector(tiling, arguments, core, block % kVectorCores);
-    run_pipeline(tiling, arguments, core, cube, vector);
+    const uint32_t core = block / kVectorCores, half_index = block % kVectorCores;
+    // Where each vector core has flags of its own, one that has no work can leave at once.
+    if (Arch::kSyncMode != 4 || half_index < tiling.vector_cores) {
+      DummyCubeBlock cube;
+      VectorBlock<Traits> vector(tiling, arguments, core, half_index);
+      run_pipeline<Arch>(tiling, arguments, core, cube, vector);
+    }
   }
+  PipeBarrier<PIPE_ALL>();
+  Arch::restore_saturation(saturation);
 }
 
 }  // namespace fourstroke::ascend::kernel

@@ -1,25 +1,9 @@
 // Tensors over the planner's buffer layout, and the rotation of slots between two pipes of one core.
 #pragma once
 
-#include "ascend/kernel/traits.h"
+#include "ascend/kernel/global.h"
 
 namespace fourstroke::ascend::kernel {
-
-template <class T>
-__aicore__ inline GlobalTensor<T> global_tensor(GM_ADDR address) {
-  GlobalTensor<T> tensor;
-  tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(address));
-  return tensor;
-}
-
-template <class T>
-__aicore__ inline GlobalTensor<T> workspace_slot(GM_ADDR workspace, const Buffer& buffer, uint64_t owner,
-                                                 uint32_t slot = 0) {
-  const uint64_t first = (buffer.offset + (owner * buffer.slots + slot) * buffer.slot_bytes) / sizeof(T);
-  GlobalTensor<T> tensor;
-  tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(workspace), first + buffer.slot_bytes / sizeof(T));
-  return tensor[first];
-}
 
 template <class T, AscendC::TPosition kPosition = AscendC::TPosition::VECCALC>
 __aicore__ inline LocalTensor<T> local_slot(const Buffer& buffer, uint32_t slot = 0) {
@@ -42,8 +26,8 @@ __aicore__ inline AscendC::DataCopyParams row_copy(uint32_t rows, uint32_t width
   AscendC::DataCopyParams params;
   params.blockCount = rows;
   params.blockLen = width / kPerBlock;
-  params.srcGap = (source_stride - width) / kPerBlock;
-  params.dstGap = (target_stride - width) / kPerBlock;
+  params.srcStride = (source_stride - width) / kPerBlock;
+  params.dstStride = (target_stride - width) / kPerBlock;
   return params;
 }
 
@@ -84,6 +68,12 @@ class Ring {
   /// For a slot that stays in use after the ring has moved on.
   __aicore__ void release(uint32_t slot) { AscendC::SetFlag<kEmptied>(event(slot)); }
   __aicore__ void move_on() { slot_ = next_slot(slot_, slots_); }
+
+  /// For slots that the emptying pipe has written before their first use.
+  __aicore__ void await_all_work() {
+    AscendC::SetFlag<kEmptied>(first_event_);
+    AscendC::WaitFlag<kEmptied>(first_event_);
+  }
 
   /// An event left set would release the next kernel early.
   __aicore__ void drain() {

@@ -13,11 +13,10 @@ class CubeBlock {
   using L1Ring = Ring<HardEvent::MTE2_MTE1, HardEvent::MTE1_MTE2>;
 
  public:
-  __aicore__ CubeBlock(const TilingData& tiling, const Arguments& arguments, uint32_t core)
+  __aicore__ CubeBlock(const TilingData& tiling, const KernelArguments& arguments, uint32_t core)
       : tiling_(tiling),
         layout_(tiling.layout),
         arguments_(arguments),
-        tables_(arguments),
         core_(core),
         query_ring_(layout_.queries.slots),
         key_value_ring_(layout_.keys_values.slots, static_cast<int32_t>(layout_.queries.slots)),
@@ -28,7 +27,8 @@ class CubeBlock {
   __aicore__ void c1(const Tile& tile) {
     if (tile.keys == 0) return;
     if (tile.first) load_queries(tile);
-    if constexpr (Traits::kWidens) await_vector_cores<typename Traits::Arch, PIPE_MTE2>(kWidenedReady);
+    if constexpr (Traits::kWidens)
+      await_vector_cores<typename Traits::Arch, PIPE_MTE2>(kWidenedReady, tiling_.vector_cores);
     const Matrix keys = load_tile(tile, false);
     key_value_ring_.hand_over();
     matmul_.template multiply<true>(queries(tile), keys, scores_);
@@ -49,7 +49,8 @@ class CubeBlock {
     }
     const Matrix weights = receive_weights(tile, slot);
     if (!tiling_.latent || !Traits::kOnChip) key_value_ring_.hand_over(slot);
-    matmul_.template multiply<false>(weights, keys_or_values(tile, slot, true), products_);
+    for (uint32_t plane = 0; plane < Traits::kPlanes; ++plane)
+      matmul_.template multiply<false>(plane_of(weights, plane), keys_or_values(tile, slot, true), products_);
     key_value_ring_.release(slot);
   }
 
@@ -62,72 +63,97 @@ class CubeBlock {
   }
 
  private:
-  /// `rows` by `depth`, which the product sums over.
-  __aicore__ static Matrix left_factor(const Buffer& data, const Buffer& scales, uint32_t slot, uint32_t rows,
-                                       uint32_t depth) {
-    constexpr auto kPosition = AscendC::TPosition::A1;
-    return {{local_slot<Element, kPosition>(data, slot), rows, depth},
-            {local_slot<uint16_t, kPosition>(scales, slot), depth / kMxPair, rows}};
+  /// Only an MX factor has scales: a tensor without elements would stop the vendor's debugging.
+  template <AscendC::TPosition kPosition>
+  __aicore__ static Matrix factor(const Buffer& data, const Buffer& scales, uint32_t slot, uint32_t rows,
+                                  uint32_t columns, bool sums_over_rows = false) {
+    Matrix matrix{{local_slot<Element, kPosition>(data, slot), rows, columns}, {}};
+    if constexpr (Traits::kMx) {
+      matrix.scales = {local_slot<uint16_t, kPosition>(scales, slot), (sums_over_rows ? rows : columns) / kMxPair,
+                       sums_over_rows ? columns : rows};
+    }
+    return matrix;
+  }
+
+  __aicore__ static Matrix plane_of(Matrix weights, uint32_t plane) {
+    weights.data = weights.data[plane * weights.rows * weights.columns];
+    return weights;
   }
 
   __aicore__ Matrix queries(const Tile& tile) const {
-    return left_factor(layout_.queries, layout_.query_scales, query_ring_.slot(), tile.padded_rows, tiling_.padded_dim);
+    return factor<AscendC::TPosition::A1>(layout_.queries, layout_.query_scales, query_ring_.slot(), tile.padded_rows,
+                                          tiling_.padded_dim);
   }
 
-  /// `stride` is the length of a row of the host's staged scales, in pairs.
+  /// `stride` is the length of a row of the staged scales, in pairs.
   __aicore__ void load_scales(const NzMatrix<uint16_t>& target, const Buffer& staged, uint64_t owner, uint32_t stride) {
-    load_rows(target, 0, target.rows, workspace_slot<uint16_t>(arguments_.scales, staged, owner), stride,
+    load_rows(target, 0, target.rows, workspace_slot<uint16_t>(arguments_.workspace, staged, owner), stride,
               target.columns);
   }
 
   __aicore__ void load_queries(const Tile& tile) {
     query_ring_.claim();
-    const Task& task = tile.task;
     const Matrix target = queries(tile);
-    for (uint32_t row = 0; row < task.rows;) {
-      const Run run = run_at(tiling_, task, row, task.rows);
-      const auto source = global_tensor<Element>(arguments_.q)[offset_of(tiling_.q, task.batch, run.head, run.token)];
-      load_rows(target, row, run.rows, source, run.stride(tiling_.q), tiling_.head_dim);
-      row += run.rows;
-    }
-    clear_padding(target, task.rows, tiling_.head_dim);
+    load_queries(target.part(0, tiling_.rope_column), tile.task, arguments_.q, tiling_.head_dim);
+    if (tiling_.rope_dim != 0) load_queries(rope_part(target), tile.task, arguments_.q_rope, tiling_.rope_dim);
     if constexpr (Traits::kMx) {
-      load_scales(target.scales, tiling_.scales.queries, row_owner(tiling_, task), tile.padded_rows);
+      load_scales(target.scales, tiling_.scales.queries, row_owner(tiling_, tile.task), tile.padded_rows);
     }
     query_ring_.hand_over();
   }
 
-  __aicore__ Matrix keys_or_values(const Tile& tile, uint32_t slot, bool values) const {
-    constexpr auto kPosition = AscendC::TPosition::B1;
-    const uint32_t keys = tile.padded_keys();
-    const uint32_t width = values ? tiling_.padded_v_dim : tiling_.padded_dim;
-    return {{local_slot<Element, kPosition>(layout_.keys_values, slot), keys, width},
-            {local_slot<uint16_t, kPosition>(layout_.key_value_scales, slot), (values ? keys : width) / kMxPair,
-             values ? width : keys}};
+  __aicore__ static void load_queries(const NzMatrix<Element>& target, const Task& task, const Array& source,
+                                      uint32_t width) {
+    for (uint32_t row = 0; row < task.rows;) {
+      const Run run = run_at(task, row, task.rows);
+      load_rows(target, row, run.rows, global_tensor<Element>(source, run.offset(source, task)), run.stride(source),
+                width);
+      row += run.rows;
+    }
+    clear_padding(target, 0, task.rows, width);
   }
 
-  /// K and V take turns in one rotation. Keys beyond the valid ones are never read.
+  /// Side by side with the other columns in L1, the rope's are just more steps of the same sum.
+  __aicore__ NzMatrix<Element> rope_part(const Matrix& matrix) const {
+    return matrix.part(tiling_.rope_column, tiling_.padded_dim - tiling_.rope_column);
+  }
+
+  __aicore__ Matrix keys_or_values(const Tile& tile, uint32_t slot, bool values) const {
+    return factor<AscendC::TPosition::B1>(layout_.keys_values, layout_.key_value_scales, slot, tile.padded_keys(),
+                                          values ? tiling_.padded_v_dim : tiling_.padded_dim, values);
+  }
+
+  /// K and V take turns in one rotation. Keys outside the valid ones are never read.
   __aicore__ Matrix load_tile(const Tile& tile, bool values) {
     const Matrix target = keys_or_values(tile, key_value_ring_.claim(), values);
-    const uint32_t width = values ? tiling_.v_head_dim : tiling_.head_dim;
     if constexpr (Traits::kWidens) {
-      load_rows(target, 0, tile.keys, widened_tile<Element>(tiling_, arguments_.workspace, core_, tile, values),
-                target.columns, width);
+      const uint32_t width = values ? tiling_.v_head_dim : tiling_.head_dim;
+      const auto source = widened_tile<Element>(tiling_, arguments_.workspace, core_, tile, values);
+      load_rows(target, tile.skipped, tile.keys - tile.skipped, source[tile.skipped * target.columns], target.columns,
+                width);
+      clear_padding(target, tile.skipped, tile.keys, width);
+    } else if (values) {
+      load_keys(target, tile, arguments_.v, tiling_.v_head_dim);
     } else {
-      const Strides& strides = values ? tiling_.v : tiling_.k;
-      const auto tensor = global_tensor<Element>(values ? arguments_.v : arguments_.k);
-      for (uint32_t row = 0; row < tile.keys;) {
-        const KeyRun run = key_run_at(tiling_, tables_, strides, tile.task, tile.first_key + row, tile.keys - row);
-        load_rows(target, row, run.keys, tensor[run.offset], strides.token, width);
-        row += run.keys;
-      }
+      load_keys(target.part(0, tiling_.rope_column), tile, arguments_.k, tiling_.head_dim);
+      if (tiling_.rope_dim != 0) load_keys(rope_part(target), tile, arguments_.k_rope, tiling_.rope_dim);
     }
-    clear_padding(target, tile.keys, width);
     if constexpr (Traits::kMx) {
-      load_scales(target.scales, values ? tiling_.scales.values : tiling_.scales.keys, tile_owner(tiling_, tile),
-                  values ? tiling_.padded_v_dim : tiling_.block_kv);
+      load_scales(target.scales, values ? tiling_.scales.values : tiling_.scales.keys,
+                  tile_owner(tiling_, tile.task, tile.first_key), values ? tiling_.padded_v_dim : tiling_.block_kv);
     }
     return target;
+  }
+
+  __aicore__ void load_keys(const NzMatrix<Element>& target, const Tile& tile, const Array& source,
+                            uint32_t width) const {
+    for (uint32_t row = tile.skipped; row < tile.keys;) {
+      const KeyRun run = key_run_at(tiling_, arguments_.block_table, tile.task, tile.first_key + row, tile.keys - row);
+      const auto first = global_tensor<Element>(source, offset_of(source, run.batch, tile.task.kv_head, run.token));
+      load_rows(target, row, run.keys, first, source.token, width);
+      row += run.keys;
+    }
+    clear_padding(target, tile.skipped, tile.keys, width);
   }
 
   __aicore__ Matrix receive_weights(const Tile& tile, uint32_t value_slot) {
@@ -136,23 +162,25 @@ class CubeBlock {
     const uint32_t rows = tile.padded_rows;
     const uint32_t keys = tile.padded_keys();
     if constexpr (Traits::kOnChip) {
-      await_vector_cores<typename Traits::Arch, PIPE_MTE1>(kWeightsReady);
-      return left_factor(layout_.weights, layout_.weight_scales, slot, rows, keys);
+      await_vector_cores<typename Traits::Arch, PIPE_MTE1>(kWeightsReady, tiling_.vector_cores);
+      return factor<AscendC::TPosition::A1>(layout_.weights, layout_.weight_scales, slot, rows, keys);
     } else {
       // Two pipes have only six event ids between them, and Q, K and V may use them all. So P has no ring of its own:
       // it is staged beside its tile of V, and handed over with it.
-      const Matrix target = left_factor(layout_.weights_staging, layout_.weight_scales, value_slot, rows, keys);
-      await_vector_cores<typename Traits::Arch, PIPE_MTE2>(kWeightsReady);
+      const Matrix target =
+          factor<AscendC::TPosition::A1>(layout_.weights_staging, layout_.weight_scales, value_slot, rows, keys);
+      await_vector_cores<typename Traits::Arch, PIPE_MTE2>(kWeightsReady, tiling_.vector_cores);
       const auto source = workspace_slot<Element>(arguments_.workspace, layout_.weights, core_, slot);
-      load_rows(target, 0, rows, source, tiling_.score_stride, keys);
+      for (uint32_t plane = 0; plane < Traits::kPlanes; ++plane)
+        load_rows(plane_of(target, plane), 0, rows, source[plane * rows * tiling_.score_stride], tiling_.score_stride,
+                  keys);
       return target;
     }
   }
 
   const TilingData& tiling_;
   const BufferLayout& layout_;
-  const Arguments& arguments_;
-  Tables tables_;
+  const KernelArguments& arguments_;
   uint32_t core_;
   L1Ring query_ring_, key_value_ring_;
   Matmul<Traits> matmul_;

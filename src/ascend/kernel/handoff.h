@@ -5,16 +5,17 @@
 
 namespace fourstroke::ascend::kernel {
 
+/// `cores` are those that work. In mode 2 a flag always joins both, so there an idle one has to keep step.
 template <class Arch, pipe_t kPipe>
-__aicore__ inline void signal_vector_cores(uint16_t flag) {
+__aicore__ inline void signal_vector_cores(uint16_t flag, uint32_t cores) {
   AscendC::CrossCoreSetFlag<Arch::kSyncMode, kPipe>(flag);
-  if constexpr (Arch::kSyncMode == 4) AscendC::CrossCoreSetFlag<4, kPipe>(flag + kSecondVectorCore);
+  if (Arch::kSyncMode == 4 && cores > 1) AscendC::CrossCoreSetFlag<Arch::kSyncMode, kPipe>(flag + kSecondVectorCore);
 }
 
 template <class Arch, pipe_t kPipe>
-__aicore__ inline void await_vector_cores(uint16_t flag) {
+__aicore__ inline void await_vector_cores(uint16_t flag, uint32_t cores) {
   AscendC::CrossCoreWaitFlag<Arch::kSyncMode, kPipe>(flag);
-  if constexpr (Arch::kSyncMode == 4) AscendC::CrossCoreWaitFlag<4, kPipe>(flag + kSecondVectorCore);
+  if (Arch::kSyncMode == 4 && cores > 1) AscendC::CrossCoreWaitFlag<Arch::kSyncMode, kPipe>(flag + kSecondVectorCore);
 }
 
 /// Rows that a vector core takes at once. The first core has the upper half of a tile, the second the lower.
@@ -29,16 +30,17 @@ struct Route {
   const Buffer& buffer;
   uint32_t workspace_stride;
   uint16_t ready, free;  ///< Flag ids.
-  GM_ADDR workspace;
-  uint32_t core;
+  uint64_t workspace;
+  uint32_t core, vector_cores;
 };
 
-__aicore__ inline Route score_route(const TilingData& tiling, GM_ADDR workspace, uint32_t core) {
-  return {tiling.layout.scores, tiling.score_stride, kScoresReady, kScoresFree, workspace, core};
+__aicore__ inline Route score_route(const TilingData& tiling, uint64_t workspace, uint32_t core) {
+  return {tiling.layout.scores, tiling.score_stride, kScoresReady, kScoresFree, workspace, core, tiling.vector_cores};
 }
 
-__aicore__ inline Route product_route(const TilingData& tiling, GM_ADDR workspace, uint32_t core) {
-  return {tiling.layout.products, tiling.product_stride, kProductsReady, kProductsFree, workspace, core};
+__aicore__ inline Route product_route(const TilingData& tiling, uint64_t workspace, uint32_t core) {
+  return {tiling.layout.products, tiling.product_stride, kProductsReady, kProductsFree, workspace, core,
+          tiling.vector_cores};
 }
 
 /// The cube core's end of a route.
@@ -54,28 +56,27 @@ class Sender {
   __aicore__ void send(const LocalTensor<T>& result, uint32_t rows, uint32_t column, uint32_t columns, uint32_t width) {
     if (column == 0) claim();
     if constexpr (Traits::kOnChip) {
-      AscendC::FixpipeParamsArch3510<AscendC::CO2Layout::ROW_MAJOR> params(columns, rows, rows, width);
-      params.dualDstCtl = 1;  // Half of the rows to each vector core.
-      AscendC::Fixpipe<T, T, Arch::kFixpipeToUb>(local_slot<T>(route_.buffer, slot_)[column], result, params);
+      Arch::template move_to_ub<Arch::kFixpipeToUb>(local_slot<T>(route_.buffer, slot_)[column], result, rows, columns,
+                                                    width, route_.vector_cores);
     } else {
       const AscendC::FixpipeParamsV220 params(columns, rows, rows, route_.workspace_stride, false);
       const auto target = workspace_slot<T>(route_.workspace, route_.buffer, route_.core, slot_);
       AscendC::Fixpipe<T, T>(target[column], result, params);
     }
     if (column + columns == width) {
-      signal_vector_cores<Arch, PIPE_FIX>(route_.ready);
+      signal_vector_cores<Arch, PIPE_FIX>(route_.ready, route_.vector_cores);
       slot_ = next_slot(slot_, route_.buffer.slots);
     }
   }
 
   __aicore__ void drain() {
-    for (uint32_t slot = 0; slot < used_; ++slot) await_vector_cores<Arch, PIPE_FIX>(route_.free);
+    for (uint32_t slot = 0; slot < used_; ++slot) await_vector_cores<Arch, PIPE_FIX>(route_.free, route_.vector_cores);
   }
 
  private:
   __aicore__ void claim() {
     if (used_ == route_.buffer.slots) {
-      await_vector_cores<Arch, PIPE_FIX>(route_.free);
+      await_vector_cores<Arch, PIPE_FIX>(route_.free, route_.vector_cores);
     } else {
       ++used_;
     }

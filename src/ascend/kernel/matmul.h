@@ -16,6 +16,8 @@ struct NzMatrix {
   uint32_t rows, columns;
 
   __aicore__ LocalTensor<T> at(uint32_t row, uint32_t column) const { return data[column * rows + row * kStrip]; }
+  /// Whole strips are a matrix of their own.
+  __aicore__ NzMatrix part(uint32_t column, uint32_t width) const { return {at(0, column), rows, width}; }
 };
 
 /// One side of a product. MX scales are a matrix of pairs, with a row for each 64 steps of the sum.
@@ -29,7 +31,7 @@ template <class T>
 __aicore__ inline void load_rows(const NzMatrix<T>& target, uint32_t row, uint32_t count, const GlobalTensor<T>& source,
                                  uint64_t stride, uint32_t width) {
   constexpr uint64_t kMaxStride = 65535;
-  const bool singly = stride > kMaxStride;
+  const bool singly = stride == 0 || stride > kMaxStride;
   AscendC::Nd2NzParams params;
   params.ndNum = 1;
   params.nValue = singly ? 1 : count;
@@ -42,19 +44,22 @@ __aicore__ inline void load_rows(const NzMatrix<T>& target, uint32_t row, uint32
   }
 }
 
-/// Clears what lies beyond the loaded rows and width. What L1 held before may be NaN, which no zero would cancel.
 template <class T>
-__aicore__ inline void clear_padding(const NzMatrix<T>& matrix, uint32_t rows, uint32_t width) {
+__aicore__ inline void clear_rows(const NzMatrix<T>& matrix, uint32_t row, uint32_t count) {
+  if (count == 0) return;
+  const AscendC::InitConstValueParams<uint16_t> zeros(matrix.columns / NzMatrix<T>::kStrip, count, matrix.rows - count,
+                                                      0);
+  AscendC::InitConstValue(matrix.at(row, 0).template ReinterpretCast<uint16_t>(), zeros);
+}
+
+/// Clears all but rows [first, end) of the loaded width. What L1 held before may be NaN, which no zero would cancel.
+template <class T>
+__aicore__ inline void clear_padding(const NzMatrix<T>& matrix, uint32_t first, uint32_t end, uint32_t width) {
   constexpr uint32_t kStrip = NzMatrix<T>::kStrip;
   const uint32_t columns = pad(width, kStrip);
-  if (rows < matrix.rows) {
-    const AscendC::InitConstValueParams<uint16_t> zeros(columns / kStrip, matrix.rows - rows, rows, 0);
-    AscendC::Fill(matrix.at(rows, 0).template ReinterpretCast<uint16_t>(), zeros);
-  }
-  if (columns < matrix.columns) {
-    const AscendC::InitConstValueParams<uint16_t> zeros((matrix.columns - columns) / kStrip, matrix.rows, 0, 0);
-    AscendC::Fill(matrix.at(0, columns).template ReinterpretCast<uint16_t>(), zeros);
-  }
+  clear_rows(matrix.part(0, columns), 0, first);
+  clear_rows(matrix.part(0, columns), end, matrix.rows - end);
+  if (columns < matrix.columns) clear_rows(matrix.part(columns, matrix.columns - columns), 0, matrix.rows);
 }
 
 /// A fractal is 16 rows of 32 bytes. A strip is a column of fractals, and a band is a row of them.
@@ -68,25 +73,15 @@ __aicore__ inline void load_fractals(const LocalTensor<T>& target, const Factor<
   constexpr uint32_t kStrip = NzMatrix<T>::kStrip;
   if constexpr (Traits::Arch::kLoadsWholeMatrices) {
     static_assert(kOrder != FractalOrder::bands, "this load changes the order only when it transposes");
-    AscendC::LoadData2DParamsV2 params;
-    params.mStep = rows / kFractal;
-    params.kStep = columns / kStrip;
-    params.srcStride = static_cast<int32_t>(source.rows / kFractal);
-    params.dstStride = (kByStrips ? rows : columns) / kFractal;
-    params.ifTranspose = !kByStrips;
+    const FractalLoad shape{rows / kFractal, columns / kStrip, source.rows / kFractal,
+                            (kByStrips ? rows : columns) / kFractal, !kByStrips};
     if constexpr (Traits::kMx) {
       // The sum runs along the columns, or for V along the rows.
-      AscendC::LoadData2DMxParams scales;
-      scales.xStartPosition = (kByStrips ? row : column) / kFractal;
-      scales.yStartPosition = (kByStrips ? column : row) / kMxPair;
-      scales.xStep = params.dstStride;
-      scales.yStep = (kByStrips ? columns : rows) / kMxPair;
-      scales.srcStride = source.scales.rows;
-      scales.dstStride = scales.yStep;
-      AscendC::LoadData(target, source.at(row, column),
-                        source.scales.data.template ReinterpretCast<typename Traits::Arch::MxScale>(), params, scales);
+      const KeyRange pairs{(kByStrips ? column : row) / kMxPair, (kByStrips ? columns : rows) / kMxPair};
+      Traits::Arch::load_with_scales(target, source.at(row, column), shape, source.scales.data,
+                                     (kByStrips ? row : column) / kFractal, pairs, source.scales.rows);
     } else {
-      AscendC::LoadData(target, source.at(row, column), params);
+      Traits::Arch::load(target, source.at(row, column), shape);
     }
   } else if constexpr (kOrder == FractalOrder::bands_transposed && sizeof(T) == 1) {
     // A fractal of bytes is 16 x 32, so this load transposes two at a time, as a square.
@@ -152,7 +147,9 @@ class Matmul {
   /// Divides `length` into base blocks of about equal size, at most `most`. Each loads while the one before is
   /// multiplied, so after a short one the cube would wait for a long one to load.
   __aicore__ static uint32_t even_base(uint32_t length, uint32_t most, uint32_t step) {
+    if (length <= most) return length;
     const uint32_t blocks = pad(length, most) / most;
+    Scalar::work(6, 2);
     return pad(pad(length, blocks) / blocks, step);
   }
 
@@ -180,7 +177,7 @@ class Matmul {
     params.k = depth;
     params.cmatrixInitVal = inner == 0;
     if constexpr (Traits::kMx) {
-      AscendC::MmadMx(result, a, b, params);
+      Arch::multiply_with_scales(result, a, b, params);
     } else {
       AscendC::Mmad(result, a, b, params);
     }

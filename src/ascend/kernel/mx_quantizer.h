@@ -25,13 +25,17 @@ __aicore__ inline void quantize_to_mx(const LocalTensor<Code>& codes, const Loca
                                       const LocalTensor<float>& scratch) {
   const auto count = static_cast<int32_t>(order.count);
   const auto maxima = scratch, factors = scratch[order.count], blocks = scratch[2 * order.count];
-  if (order.count * kMxBlock > source.rows * source.columns) AscendC::Duplicate(maxima, 0.0F, count);
+  // A reduction writes a whole block, so each 32 values first get one in the place of their scale.
+  if (order.count * kMxBlock > source.rows * source.columns)
+    AscendC::Duplicate(blocks, 0.0F, elements(order.count, kBlockFloats));
   vector_barrier();
   for (uint32_t column = 0; column < source.columns; column += kMxBlock) {
-    const auto lanes = static_cast<int32_t>(least(kMxBlock, source.columns - column));
-    row_maxima(maxima[order.place(column / kMxBlock)], static_cast<int32_t>(order.row_step), source.magnitudes[column],
-               lanes, source.rows, source.width);
+    reduce_blocks<false>(blocks[order.place(column / kMxBlock) * kBlockFloats], source.magnitudes[column], source.rows,
+                         static_cast<int32_t>(least(kMxBlock, source.columns - column)), source.width / kBlockFloats,
+                         order.row_step);
   }
+  vector_barrier();
+  reduce_blocks<false>(maxima, blocks, order.count / kBlockFloats, kAllLanes);
   vector_barrier();
 
   // 448 is 1.75 * 2^8: take 8 off the exponent, and carry into it if the significand is above 1.75.

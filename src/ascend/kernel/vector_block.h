@@ -13,23 +13,24 @@ class VectorBlock {
   using Element = typename Traits::Element;
 
  public:
-  __aicore__ VectorBlock(const TilingData& tiling, const Arguments& arguments, uint32_t core, uint32_t half)
+  __aicore__ VectorBlock(const TilingData& tiling, const KernelArguments& arguments, uint32_t core, uint32_t half_index)
       : tiling_(tiling),
         layout_(tiling.layout),
         workspace_(arguments.workspace),
         core_(core),
-        half_(half),
+        half_(half_index),
         inbox_ring_(layout_.inbox.slots),
         side_ring_(layout_.side_inbox.slots,
                    static_cast<int32_t>(layout_.inbox.slots + layout_.accumulator_inbox.slots)),
         outbox_ring_(layout_.outbox.slots),
         scores_(score_route(tiling, workspace_, core), layout_.inbox, inbox_ring_),
         products_(product_route(tiling, workspace_, core), layout_.inbox, inbox_ring_),
-        mask_(tiling, arguments),
+        mask_(tiling, arguments,
+              static_cast<int32_t>(layout_.inbox.slots + layout_.accumulator_inbox.slots + layout_.side_inbox.slots)),
         accumulator_(tiling, workspace_, core, outbox_ring_),
-        scales_(tiling, arguments.scales, side_ring_),
+        scales_(tiling, workspace_, side_ring_),
         widener_(tiling, arguments, core, side_ring_, outbox_ring_),
-        writer_(tiling, arguments, {layout_.outbox, layout_.outbox_lse, layout_.outbox_scales, layout_.softmax_scratch},
+        writer_(tiling, arguments, {layout_.outbox, layout_.outbox_lse, layout_.outbox_scales, layout_.scratch},
                 outbox_ring_) {}
 
   /// Only AntiQuant has work here.
@@ -46,7 +47,7 @@ class VectorBlock {
   __aicore__ void v1(const Tile& tile) {
     if (tile.keys == 0) return;
     const uint32_t width = tile.padded_keys();
-    const uint32_t rows = tile.padded_rows / kVectorCores;
+    const uint32_t rows = rows_of(tile);
     const bool scales = Traits::kScaled && is_real(tile, slice_at(tile, 0));
     if (scales) scales_.begin_v1(tile, {half_ * rows, 0, rows});
     scores_.begin_tile();
@@ -59,11 +60,12 @@ class VectorBlock {
       if (real) {
         encode_weights(weights, scores, tile, slice);
       } else {
-        clear_weights(weights, slice.rows * width);
+        clear_weights(weights, Traits::kPlanes * slice.rows * width);
       }
       scores_.close();
       outbox_ring_.hand_over();
-      send_weights(weights, tile, slice);
+      for (uint32_t plane = 0; plane < Traits::kPlanes; ++plane)
+        send_weights(weights[plane * slice.rows * width], tile, slice, plane);
       outbox_ring_.release();
     }
     if (scales) scales_.end_v1();
@@ -73,22 +75,29 @@ class VectorBlock {
   }
 
   __aicore__ void v2(const Tile& tile) {
-    if (tile.keys == 0) return write_empty(tile);
-    products_.begin_tile();
-    if (is_real(tile, slice_at(tile, 0))) accumulate(tile);
-    products_.end_tile();
+    if (tile.keys == 0) return finish_without_keys(tile);
+    for (uint32_t plane = 0; plane < Traits::kPlanes; ++plane) {
+      products_.begin_tile();
+      if (is_real(tile, slice_at(tile, 0))) accumulate(tile, plane);
+      products_.end_tile();
+    }
   }
 
   __aicore__ void drain() {
     inbox_ring_.drain();
     side_ring_.drain();
     outbox_ring_.drain();
+    mask_.drain();
     accumulator_.drain();
   }
 
  private:
+  __aicore__ uint32_t rows_of(const Tile& tile) const {
+    return tiling_.vector_cores == kVectorCores ? tile.padded_rows / kVectorCores : half_ == 0 ? tile.padded_rows : 0;
+  }
+
   __aicore__ Slice slice_at(const Tile& tile, uint32_t local_row) const {
-    const uint32_t rows = tile.padded_rows / kVectorCores;
+    const uint32_t rows = rows_of(tile);
     return {half_ * rows + local_row, local_row, least(tiling_.slice_rows, rows - local_row)};
   }
 
@@ -112,7 +121,7 @@ class VectorBlock {
     if constexpr (Traits::kMx) {
       const ScaleOrder by_pairs{2, 2 * slice.rows, slice.rows * width / kMxBlock};
       quantize_to_mx(weights, outgoing_scales(), {exact, exact, slice.rows, width, width}, by_pairs,
-                     local_slot<float>(layout_.softmax_scratch));
+                     local_slot<float>(layout_.scratch));
     } else if constexpr (Traits::kScaled) {
       scales_.encode_weights(weights, exact, tile, slice);
     } else {
@@ -136,13 +145,15 @@ class VectorBlock {
     }
   }
 
-  __aicore__ void send_weights(const LocalTensor<Element>& weights, const Tile& tile, const Slice& slice) {
+  __aicore__ void send_weights(const LocalTensor<Element>& weights, const Tile& tile, const Slice& slice,
+                               uint32_t plane) {
     const uint32_t width = tile.padded_keys();
     if constexpr (Traits::kMx) send_scales(tile, slice);
     if constexpr (Traits::kOnChip) {
       constexpr uint32_t kStrip = kBlockBytes / sizeof(Element);
       // Copying strip by strip turns the rows into the NZ layout.
-      const auto target = local_slot<Element, AscendC::TPosition::A1>(layout_.weights, weight_slot_);
+      const auto target =
+          local_slot<Element, AscendC::TPosition::A1>(layout_.weights, weight_slot_)[plane * tile.padded_rows * width];
       for (uint32_t column = 0; column < width; column += kStrip) {
         AscendC::DataCopy(target[column * tile.padded_rows + slice.row * kStrip], weights[column],
                           row_copy<Element>(slice.rows, kStrip, width, kStrip));
@@ -150,49 +161,53 @@ class VectorBlock {
     } else {
       const auto target = workspace_slot<Element>(workspace_, layout_.weights, core_, weight_slot_);
       const uint32_t stride = tiling_.score_stride;
-      AscendC::DataCopy(target[slice.row * stride], weights, row_copy<Element>(slice.rows, width, width, stride));
+      AscendC::DataCopy(target[(plane * tile.padded_rows + slice.row) * stride], weights,
+                        row_copy<Element>(slice.rows, width, width, stride));
     }
   }
 
-  __aicore__ void accumulate(const Tile& tile) {
-    accumulator_.begin_tile(tile);
+  __aicore__ void accumulate(const Tile& tile, uint32_t plane) {
+    const Addend addend{tile.first && plane == 0, tile.last && plane + 1 == Traits::kPlanes, !tile.first && plane == 0};
+    accumulator_.begin(addend);
     for (Slice slice = slice_at(tile, 0); is_real(tile, slice); slice = slice_after(tile, slice)) {
       const auto products = products_.open(slice, tiling_.padded_v_dim);
-      if constexpr (Traits::kScaled) scales_.scale_products(products, tile, slice);
-      accumulator_.add(products, tile, slice);
-      if (tile.last) {
-        if constexpr (Traits::kScaled) scales_.scale_o(products, tile.task, slice);
-        const SoftmaxState state = state_of(layout_, tile, slice);
-        if (tiling_.kv_splits == 1) {
-          writer_.write_output(tile.task, slice, products, state.row_max, state.row_sum);
-        } else {
-          writer_.write_partial(tile.task, slice, products, state.row_max, state.row_sum);
-        }
+      const SoftmaxState state = state_of(layout_, tile, slice);
+      if constexpr (Traits::kScaled) scales_.scale_products(products, tile, slice, plane);
+      const auto o = accumulator_.add(products, state.rescale, addend, slice);
+      if (addend.last) {
+        if constexpr (Traits::kScaled) scales_.scale_o(o, tile.task, slice);
+        add_up_sums(tiling_, state.row_sum, slice.rows);
+        finish(tile.task, slice, {o, state.row_max, state.row_sum});
       }
       products_.close();
     }
-    accumulator_.end_tile(tile);
+    accumulator_.end(addend);
   }
 
-  __aicore__ void write_empty(const Tile& tile) {
+  __aicore__ void finish_without_keys(const Tile& tile) {
     for (Slice slice = slice_at(tile, 0); is_real(tile, slice); slice = slice_after(tile, slice)) {
-      if (tiling_.kv_splits == 1) {
-        writer_.write_empty_output(tile.task, slice);
-      } else {
-        writer_.write_empty_partial(tile.task, slice);
-      }
+      const SoftmaxState state = state_of(layout_, tile, slice);
+      const auto o = accumulator_.lend_zeros(slice);
+      start_state(state.row_max, state.row_sum, slice.rows);
+      vector_barrier();
+      finish(tile.task, slice, {o, state.row_max, state.row_sum});
+      accumulator_.give_back();
     }
+  }
+
+  __aicore__ void finish(const Task& task, const Slice& slice, const FinishedRows& rows) {
+    tiling_.kv_splits == 1 ? writer_.write_output(task, slice, rows) : writer_.write_partial(task, slice, rows);
   }
 
   const TilingData& tiling_;
   const BufferLayout& layout_;
-  GM_ADDR workspace_;
+  uint64_t workspace_;
   uint32_t core_, half_;
   InboundRing inbox_ring_, side_ring_;
   OutboundRing outbox_ring_;
   Receiver<Traits> scores_, products_;
   Mask mask_;
-  Accumulator accumulator_;
+  Accumulator<typename Traits::Arch> accumulator_;
   Int8Scales<Traits> scales_;
   Widener<Traits> widener_;
   ResultWriter<typename Traits::Arch> writer_;

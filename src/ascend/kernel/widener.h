@@ -14,31 +14,38 @@ class Widener {
   using Element = typename Traits::Element;
 
  public:
-  __aicore__ Widener(const TilingData& tiling, const Arguments& arguments, uint32_t core, InboundRing& inbox_ring,
+  __aicore__ Widener(const TilingData& tiling, const KernelArguments& arguments, uint32_t core, InboundRing& inbox_ring,
                      OutboundRing& outbox_ring)
       : tiling_(tiling),
         layout_(tiling.layout),
         arguments_(arguments),
-        tables_(arguments),
         core_(core),
         inbox_ring_(inbox_ring),
-        outbox_ring_(outbox_ring) {}
+        outbox_ring_(outbox_ring) {
+    if (!Traits::kWidens || tiling.output != OutputType::int8) return;
+    // Rows are then padded beyond what a copy fills, and the whole of them is widened.
+    for (uint32_t slot = 0; slot < layout_.side_inbox.slots; ++slot)
+      clear_bytes(local_slot<uint8_t>(layout_.side_inbox, slot), layout_.side_inbox.slot_bytes);
+    inbox_ring_.await_all_work();
+  }
 
-  /// Each vector core takes half of the keys.
+  /// The vector cores that work share the keys.
   __aicore__ void widen(const Tile& tile, uint32_t half_index, bool values) {
     const uint32_t width = values ? tiling_.padded_v_dim : tiling_.padded_dim;
     const bool scaled = !values && tiling_.scales.key_columns.slots != 0;
-    const uint32_t share = tile.padded_keys() / kVectorCores;
+    const uint32_t share = tile.padded_keys() / tiling_.vector_cores;
     const uint32_t end = least((half_index + 1) * share, tile.keys);
     const uint32_t most = widened_rows(tiling_.block_kv, width);
-    for (uint32_t row = half_index * share; row < end; row += most) {
+    vector_barrier();  // V1 may still be using the scratch.
+    const uint32_t begin = half_index * share;
+    for (uint32_t row = begin < tile.skipped ? tile.skipped : begin; row < end; row += most) {
       const uint32_t rows = least(most, end - row);
       const auto codes = local_slot<int8_t, kInbound>(layout_.side_inbox, inbox_ring_.claim());
       const auto factors = codes[rows * width].template ReinterpretCast<float>();
       fetch(codes, tile.task, {tile.first_key + row, rows}, values);
       if (scaled) {
         const auto staged =
-            workspace_slot<float>(arguments_.scales, tiling_.scales.key_columns, head_owner(tiling_, tile.task));
+            workspace_slot<float>(arguments_.workspace, tiling_.scales.key_columns, head_owner(tiling_, tile.task));
         AscendC::DataCopy(factors, staged, flat_copy<float>(width));
       }
       inbox_ring_.hand_over();
@@ -54,19 +61,16 @@ class Widener {
   }
 
  private:
-  /// The copy fills each row up to a whole block. The cube never loads that padding.
+  /// The cube never loads a row's padding.
   __aicore__ void fetch(const LocalTensor<int8_t>& codes, const Task& task, KeyRange keys, bool values) const {
-    const Strides& strides = values ? tiling_.v : tiling_.k;
+    const Array& source = values ? arguments_.v : arguments_.k;
     const uint32_t width = values ? tiling_.v_head_dim : tiling_.head_dim;
+    const uint32_t pitch = values ? tiling_.padded_v_dim : tiling_.padded_dim;
     for (uint32_t row = 0; row < keys.count;) {
-      const KeyRun run = key_run_at(tiling_, tables_, strides, task, keys.first + row, keys.count - row);
-      AscendC::DataCopyExtParams params;
-      params.blockCount = run.keys;
-      params.blockLen = width;
-      params.srcStride = static_cast<uint32_t>(strides.token - width);
-      AscendC::DataCopyPad(codes[row * pad(width, kBlockBytes)],
-                           global_tensor<int8_t>(values ? arguments_.v : arguments_.k)[run.offset], params,
-                           AscendC::DataCopyPadExtParams<int8_t>());
+      const KeyRun run = key_run_at(tiling_, arguments_.block_table, task, keys.first + row, keys.count - row);
+      copy_in(codes[row * pitch].ReinterpretCast<uint8_t>(),
+              global_tensor<uint8_t>(source, offset_of(source, run.batch, task.kv_head, run.token)),
+              {run.keys, width, source.token, pitch});
       row += run.keys;
     }
   }
@@ -76,7 +80,7 @@ class Widener {
                           const LocalTensor<float>* factors, uint32_t rows, uint32_t width) const {
     using AscendC::RoundMode;
     const uint32_t count = rows * width;
-    const auto floats = local_slot<float>(layout_.softmax_scratch);
+    const auto floats = local_slot<float>(layout_.scratch);
     const auto halves = floats[count].template ReinterpretCast<half>();
     if constexpr (std::is_same_v<Element, half>) {
       if (factors == nullptr) return AscendC::Cast(wide, codes, RoundMode::CAST_NONE, count);
@@ -95,8 +99,7 @@ class Widener {
 
   const TilingData& tiling_;
   const BufferLayout& layout_;
-  const Arguments& arguments_;
-  Tables tables_;
+  const KernelArguments& arguments_;
   uint32_t core_;
   InboundRing& inbox_ring_;
   OutboundRing& outbox_ring_;

@@ -12,12 +12,13 @@ const char* name_of(Pipe pipe) {
 
 std::string name_of(Site site) {
   const std::string_view path = site.file;
-  return concat(path.substr(path.find_last_of('/') + 1), ":", site.line);
+  return site.line == 0 ? std::string(path) : concat(path.substr(path.find_last_of('/') + 1), ":", site.line);
 }
 
 std::string name_of(const Signal& signal) {
   if (signal.mode == Signal::kEvent)
     return concat("event ", name_of(signal.from), "_", name_of(signal.to), " ", signal.id);
+  if (signal.mode == Signal::kAnyMode) return concat("flag ", signal.id);
   return concat("flag ", signal.id, " of mode ", int{signal.mode});
 }
 

@@ -2,30 +2,18 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "ascend/model/api/basics.h"
+
 namespace fourstroke::ascend::model {
-
-struct Storage;
-
-enum class Pipe : uint8_t { scalar, vector, matrix, mte1, mte2, mte3, fix, all };
-inline constexpr int kPipes = 7;
 
 /// A group's cores are numbered: the cube core, then the vector cores.
 inline constexpr int kCube = 0;
 inline constexpr int kCores = 3;
-
-/// As a default argument, it is the line of the call.
-struct Site {
-  explicit Site(const char* caller_file = __builtin_FILE(), uint32_t caller_line = __builtin_LINE())
-      : file(caller_file), line(caller_line) {}
-
-  const char* file;
-  uint32_t line;
-};
 
 /// `count` runs of `bytes`, their starts `stride` apart.
 struct Extent {
@@ -33,9 +21,9 @@ struct Extent {
   uint64_t skipped = 0;  ///< Bytes between the operand's address and the first run.
 };
 
-/// A by-product is a write that the kernel cannot leave out, and so need not read. A patch is a masked write, which
-/// replaces unread values on purpose.
-enum class Use : uint8_t { read, write, by_product, patch };
+/// A by-product is a write that need not be read: scratch, or a fill. A patch is a masked write, which replaces unread
+/// values on purpose. Atomic additions need no order among themselves.
+enum class Use : uint8_t { read, write, by_product, patch, atomic };
 
 struct Access {
   Storage* storage;
@@ -47,12 +35,12 @@ struct Access {
 /// A cross-core flag, or an event between two pipes of one core.
 struct Signal {
   static constexpr uint8_t kEvent = 255;
+  static constexpr uint8_t kAnyMode = 254;  ///< Of a wait, which takes its id in any mode but 4.
+
   uint8_t mode = kEvent;
   uint16_t id = 0;
   Pipe from = Pipe::scalar, to = Pipe::scalar;  ///< Of an event.
 };
-
-enum class Action : uint8_t { work, set, wait, barrier };
 
 struct Cost {
   float cycles = 0;   ///< For which it holds its pipe.
@@ -68,15 +56,18 @@ struct Instruction {
   Action action = Action::work;
   Signal signal{};
   bool completes_in_order = false;  ///< The next instruction of its pipe sees its result without a barrier.
+  bool takes_turn = false;          ///< Its result depends on which core gets there first.
+  bool auto_synced = false;         ///< The compiler orders it with whatever it depends on, and the reverse.
+  float issue_cycles = 0;           ///< The scalar unit's work since the instruction before.
   Cost cost{};
   std::vector<Access> accesses{};  ///< Reads first.
   std::function<void()> compute{};
+
+  [[nodiscard]] bool sets_flag() const { return action == Action::set && signal.mode != Signal::kEvent; }
 };
 
-using Program = std::vector<Instruction>;
-using GroupProgram = std::array<Program, kCores>;
-
 const char* name_of(Pipe pipe);
+/// Such as "add.asc:12".
 std::string name_of(Site site);
 std::string name_of(const Signal& signal);
 std::string core_name(uint32_t group, int core);

@@ -1,176 +1,189 @@
 #include "ascend/model/scheduler.h"
 
-#include "ascend/model/flags.h"
-#include "ascend/model/storage.h"
-#include "core/error.h"
+#include "ascend/model/device.h"
 #include "core/interruption.h"
 
 namespace fourstroke::ascend::model {
-namespace {
 
-std::string describe(const Conflict& conflict, const Access& access, const Visit& visit) {
-  const char* verb = access.use == Use::read ? " reads " : " overwrites ";
-  if (!conflict.other) return concat(visit.name, verb, "byte ", conflict.offset, ", which nothing has written");
-  const std::string other = conflict.other->text();
-  if (conflict.kind == HazardKind::overwritten) return concat(visit.name, verb, "the unread result of ", other);
-  return concat(visit.name, verb, "what ", other, " may still be ", conflict.other_wrote ? "writing" : "reading");
+Scheduler::Scheduler(RunningLaunch& launch, uint32_t group)
+    : launch_(launch),
+      group_(group),
+      timeline_(launch.bandwidth, launch.asked.spans_by_lines),
+      unjudged_from_(launch.asked.sample ? launch.asked.sample->checked_instructions : UINT64_MAX) {}
+
+void Scheduler::add(int core, Instruction&& instruction) {
+  cores_.at(core).program.push_back(std::move(instruction));
+  ++cores_.at(core).added;
 }
 
-class Scheduler {
- public:
-  Scheduler(const GroupProgram& programs, const Performance& performance, HazardLog& log)
-      : programs_(programs),
-        performance_(performance),
-        log_(log),
-        flags_(log),
-        timeline_(programs, performance.bandwidth) {}
-
-  std::optional<Timing> run() {
-    for (bool moved = true; moved;) {
-      moved = false;
-      for (int core = 0; core < kCores; ++core) moved |= dispatch(core);
-      for (int lane = 0; lane < kLanesInGroup; ++lane) moved |= advance(lane);
-    }
-    Timing timing = timeline_.finish();
-    if (performance_.whole_tiles && timing.tile_ends.size() >= *performance_.whole_tiles) return timing;
-    if (report_deadlock()) return std::nullopt;
-    flags_.report_leftovers();
-    return timing;
+bool Scheduler::play() {
+  bool any = false;
+  for (bool moved = true; moved; any |= moved) {
+    moved = false;
+    for (int lane = 0; lane < kLanesInGroup; ++lane) moved |= advance(lane);
+    for (int core = 0; core < kCores; ++core) moved |= dispatch(core);
   }
+  return any;
+}
 
- private:
-  struct Queued {
-    const Instruction* instruction;
-    size_t fence;  ///< The last time that its core stalled before queueing it.
-    double issued;
+/// What is certain once everything that the lane has started is over.
+Clock Scheduler::when_finished(int lane) const {
+  Clock clock = lanes_.at(lane).known;
+  clock.steps.at(lane) = lanes_.at(lane).started;
+  if (pipe_of(lane) == Pipe::scalar) clock.steps.at(stores_of(lane / kPipes)) = lanes_.at(lane).started;
+  return clock;
+}
+
+Visit Scheduler::next_visit(int lane, const Instruction& instruction) const {
+  return {instruction.name, instruction.site, launch_.number, launch_.asked.stream, group_, lanes_.at(lane).started + 1,
+          lane};
+}
+
+/// The scalar unit queues instructions in program order, until one stalls the whole core.
+bool Scheduler::dispatch(int core) {
+  std::deque<Instruction>& program = cores_.at(core).program;
+  const size_t before = program.size();
+  for (; !program.empty(); program.pop_front()) {
+    Instruction& next = program.front();
+    const bool stalls = next.pipe == Pipe::scalar || next.pipe == Pipe::all;
+    if (!(stalls ? try_on_scalar_unit(core, next) : try_queue(core, next))) break;
+  }
+  return program.size() != before;
+}
+
+/// The instruction runs at once if it can, so that a kernel that lacks a wait mostly still gets its values.
+bool Scheduler::try_queue(int core, Instruction& instruction) {
+  const int index = lane_of(core, instruction.pipe);
+  Lane& lane = lanes_.at(index);
+  if (launch_.device.chip().has_short_queues() && (instruction.pipe == Pipe::mte1 || instruction.pipe == Pipe::matrix)) {
+    if (lane.queue.size() == kCubeQueueDepth) return false;
+    timeline_.hold(core, lane.starts.at((lane.started + lane.queue.size()) % kCubeQueueDepth), instruction.pipe);
+  }
+  const Issue issued = timeline_.issue(core, instruction);
+  lane.queue.push_back({std::move(instruction), cores_.at(core).fence, issued});
+  if (lane.queue.size() == 1) advance(index);
+  return true;
+}
+
+bool Scheduler::try_on_scalar_unit(int core, const Instruction& instruction) {
+  const int scalar = lane_of(core, Pipe::scalar);
+  std::optional<Issue>& issued = cores_.at(core).issued;
+  const Issue now = issued ? *issued : issued.emplace(timeline_.issue(core, instruction));
+  if (instruction.takes_turn || (instruction.auto_synced && !try_auto_sync(core, instruction.accesses.front())))
+    return false;
+  if (!(instruction.pipe == Pipe::all ? try_drain(core) : try_execute(scalar, instruction, now))) return false;
+  issued.reset();
+  Lane& lane = lanes_.at(scalar);
+  lane.known.steps.at(scalar) = lane.started;
+  if (instruction.auto_synced) lane.known.steps.at(stores_of(core)) = lane.started;
+  cores_.at(core).fence = std::make_shared<Clock>(lane.known);
+  return true;
+}
+
+bool Scheduler::try_drain(int core) {
+  for (int lane = core * kPipes; lane < (core + 1) * kPipes; ++lane) {
+    if (!lanes_.at(lane).queue.empty()) return false;
+  }
+  for (int lane = core * kPipes; lane < (core + 1) * kPipes; ++lane)
+    launch_.order.merge(lanes_.at(lane_of(core, Pipe::scalar)).known, when_finished(lane));
+  timeline_.drain(core);
+  ++cores_.at(core).executed;
+  ++launch_.device.statistics().full_barriers;
+  return true;
+}
+
+/// Does what the compiler's inserted events do: the scalar unit waits for the pipes that its access depends on.
+bool Scheduler::try_auto_sync(int core, const Access& access) {
+  const auto touches = [&](const Queued& queued) {
+    const std::vector<Access>& all = queued.instruction.accesses;
+    return std::any_of(all.begin(), all.end(), [&](const Access& other) {
+      const uint64_t end = other.offset + (other.extent.count - 1) * other.extent.stride + other.extent.bytes;
+      return other.storage == access.storage && other.offset <= access.offset && access.offset < end;
+    });
   };
-  struct Lane {
-    std::deque<Queued> queue;
-    Clock known{};  ///< Its own entry lags: an instruction may start before the previous one has finished.
-    uint32_t started = 0;
-  };
-
-  static int lane_of(int core, Pipe pipe) { return core * kPipes + static_cast<int>(pipe); }
-
-  /// What is certain once everything that the lane has started is over.
-  [[nodiscard]] Clock when_finished(int lane) const {
-    Clock clock = lanes_.at(lane).known;
-    clock.at(lane) = lanes_.at(lane).started;
-    return clock;
+  for (int lane = core * kPipes; lane < (core + 1) * kPipes; ++lane) {
+    if (std::any_of(lanes_.at(lane).queue.begin(), lanes_.at(lane).queue.end(), touches)) return false;
   }
-
-  [[nodiscard]] Visit next_visit(int lane, const Instruction& instruction) const {
-    return {
-        instruction.name, instruction.site, performance_.launch, performance_.group, lanes_.at(lane).started + 1, lane};
+  Clock& known = lanes_.at(lane_of(core, Pipe::scalar)).known;
+  for (const Visit& earlier : access.storage->shadow.dependences(access)) {
+    const bool own = earlier.launch == launch_.number && earlier.group == group_ && earlier.lane / kPipes == core;
+    if (!own || earlier.step <= known.steps.at(earlier.lane)) continue;
+    launch_.order.merge(known, when_finished(earlier.lane));
+    timeline_.hold(core, timeline_.done(earlier.lane), pipe_of(earlier.lane));
   }
+  return true;
+}
 
-  /// The scalar unit queues instructions in program order, until one stalls the whole core.
-  bool dispatch(int core) {
-    const Program& program = programs_.at(core);
-    size_t& next = dispatched_.at(core);
-    const size_t before = next;
-    const int scalar = lane_of(core, Pipe::scalar);
-    std::vector<Clock>& fences = fences_.at(core);
-    for (; next < program.size(); ++next) {
-      const Instruction& instruction = program[next];
-      if (instruction.pipe != Pipe::scalar && instruction.pipe != Pipe::all) {
-        lanes_.at(lane_of(core, instruction.pipe))
-            .queue.push_back({&instruction, fences.size() - 1, timeline_.issue(core)});
-        continue;
-      }
-      if (!(instruction.pipe == Pipe::all ? try_drain(core) : try_execute(scalar, instruction))) break;
-      fences.push_back(when_finished(scalar));
-    }
-    return next != before;
+bool Scheduler::advance(int index) {
+  Lane& lane = lanes_.at(index);
+  const size_t before = lane.queue.size();
+  for (; !lane.queue.empty(); lane.queue.pop_front()) {
+    const auto& [instruction, fence, issued] = lane.queue.front();
+    if (fence != lane.fence) launch_.order.merge(lane.known, *(lane.fence = fence));
+    timeline_.start(index, issued);
+    if (!try_execute(index, instruction, issued)) break;
   }
+  return lane.queue.size() != before;
+}
 
-  bool try_drain(int core) {
-    Clock& known = lanes_.at(lane_of(core, Pipe::scalar)).known;
-    for (int lane = core * kPipes; lane < (core + 1) * kPipes; ++lane) {
-      if (!lanes_.at(lane).queue.empty()) return false;
-      merge(known, when_finished(lane));
-    }
-    timeline_.drain(core);
-    return true;
+bool Scheduler::try_execute(int index, const Instruction& instruction, const Issue& issued) {
+  Lane& lane = lanes_.at(index);
+  const Visit visit = next_visit(index, instruction);
+  const Signal& signal = instruction.signal;
+  if (instruction.action == Action::wait) {
+    const std::optional<Stamp> stamp = launch_.flags.try_wait(signal, visit, lane.known);
+    if (!stamp) return false;
+    timeline_.wait(index, signal, *stamp);
   }
-
-  bool advance(int index) {
-    Lane& lane = lanes_.at(index);
-    const size_t before = lane.queue.size();
-    for (; !lane.queue.empty(); lane.queue.pop_front()) {
-      merge(lane.known, fences_.at(index / kPipes)[lane.queue.front().fence]);
-      timeline_.start(index, lane.queue.front().issued);
-      if (!try_execute(index, *lane.queue.front().instruction)) break;
-    }
-    return lane.queue.size() != before;
+  lane.starts.at(lane.started++ % kCubeQueueDepth) = timeline_.now(index);
+  ++cores_.at(index / kPipes).executed;
+  if (instruction.action == Action::set)
+    launch_.flags.set(signal, visit, when_finished(index), timeline_.set(index, signal, issued));
+  if (const auto& sample = launch_.asked.sample; sample && instruction.sets_flag() && index / kPipes == 1)
+    tiles_ += signal.id == sample->tile_flag ? 1 : 0;
+  if (instruction.action == Action::work) timeline_.work(index, instruction, issued);
+  if (executed_++ < unjudged_from_) {
+    const Clock& clock = pipe_of(index) == Pipe::scalar ? when_finished(index) : lane.known;
+    for (const Access& access : instruction.accesses) judge(access, visit, clock, launch_.order, launch_.device.log());
   }
+  if (executed_ % 16 == 0) throw_if_interrupted();
+  if (instruction.compute) instruction.compute();
+  // Where the compiler puts the barriers, each instruction is taken to have one.
+  const bool has_barrier = instruction.action == Action::barrier ||
+                           (instruction.pipe == Pipe::vector && launch_.asked.compiled.auto_sync);
+  if (has_barrier) timeline_.drain_lane(index);
+  if (has_barrier || instruction.completes_in_order) lane.known = when_finished(index);
+  return true;
+}
 
-  bool try_execute(int index, const Instruction& instruction) {
-    Lane& lane = lanes_.at(index);
-    const Visit visit = next_visit(index, instruction);
-    const Signal& signal = instruction.signal;
-    if (instruction.action == Action::wait) {
-      const std::optional<Stamp> stamp = flags_.try_wait(signal, visit, lane.known);
-      if (!stamp) return false;
-      timeline_.wait(index, signal, *stamp);
-    }
-    ++lane.started;
-    if (instruction.action == Action::set)
-      flags_.set(signal, visit, when_finished(index), timeline_.set(index, signal));
-    if (instruction.action == Action::work) timeline_.work(index, instruction);
-    if (executed_++ < performance_.checked_instructions) {
-      for (const Access& access : instruction.accesses) check(access, visit, lane.known);
-    }
-    if (executed_ % 16 == 0) throw_if_interrupted();
-    if (instruction.compute) instruction.compute();
-    if (instruction.action == Action::barrier || instruction.completes_in_order) lane.known = when_finished(index);
-    return true;
+std::optional<int> Scheduler::next_in_turn() const {
+  std::optional<int> first;
+  for (int core = 0; core < kCores; ++core) {
+    if (!stalled(core) || !cores_.at(core).program.front().takes_turn) continue;
+    if (!first || timeline_.now(core * kPipes) < timeline_.now(*first * kPipes)) first = core;
   }
+  return first;
+}
 
-  void check(const Access& access, const Visit& visit, const Clock& clock) {
-    if (access.storage->input) return;
-    if (const auto conflict = access.storage->shadow.touch(access, visit, clock)) {
-      log_.add({conflict->kind, visit.core(), visit.pipe(), access.storage->name_at(conflict->offset),
-                name_of(visit.site), describe(*conflict, access, visit)});
-    }
-  }
+std::optional<double> Scheduler::awaits_turn() const {
+  const std::optional<int> core = next_in_turn();
+  return core ? std::optional(timeline_.now(*core * kPipes)) : std::nullopt;
+}
 
-  /// The wait at the head of the lane, once nothing moves any more.
-  [[nodiscard]] const Instruction* stuck_at(int lane) const {
-    if (!lanes_.at(lane).queue.empty()) return lanes_.at(lane).queue.front().instruction;
+void Scheduler::grant_turn() {
+  if (const std::optional<int> core = next_in_turn()) cores_.at(*core).program.front().takes_turn = false;
+}
+
+void Scheduler::report_deadlock() {
+  for (int lane = 0; lane < kLanesInGroup; ++lane) {
+    const std::deque<Queued>& queue = lanes_.at(lane).queue;
     const int core = lane / kPipes;
-    if (lane != lane_of(core, Pipe::scalar) || dispatched_.at(core) == programs_.at(core).size()) return nullptr;
-    const Instruction& next = programs_.at(core)[dispatched_.at(core)];
-    return next.action == Action::wait ? &next : nullptr;
+    const Instruction* next = !queue.empty() ? &queue.front().instruction
+                              : stalled(core) && pipe_of(lane) == Pipe::scalar ? &cores_.at(core).program.front()
+                                                                               : nullptr;
+    if (next != nullptr && next->action == Action::wait && next->pipe == pipe_of(lane))
+      launch_.flags.report_stuck(next->signal, next_visit(lane, *next));
   }
-
-  /// One report for each stuck lane. Together they say who waits for what.
-  bool report_deadlock() {
-    bool any = false;
-    for (int lane = 0; lane < kLanesInGroup; ++lane) {
-      const Instruction* wait = stuck_at(lane);
-      if (wait == nullptr) continue;
-      flags_.report_stuck(wait->signal, next_visit(lane, *wait));
-      any = true;
-    }
-    return any;
-  }
-
-  const GroupProgram& programs_;
-  const Performance& performance_;
-  HazardLog& log_;
-  Flags flags_;
-  Timeline timeline_;
-  uint64_t executed_ = 0;
-  std::array<Lane, kLanesInGroup> lanes_;
-  std::array<size_t, kCores> dispatched_{};
-  std::array<std::vector<Clock>, kCores> fences_{{{Clock{}}, {Clock{}}, {Clock{}}}};
-};
-
-}  // namespace
-
-std::optional<Timing> play(const GroupProgram& programs, const Performance& performance, HazardLog& log) {
-  return Scheduler(programs, performance, log).run();
 }
 
 }  // namespace fourstroke::ascend::model

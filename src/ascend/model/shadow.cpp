@@ -2,54 +2,52 @@
 
 #include <algorithm>
 
-#include "core/error.h"
-
 namespace fourstroke::ascend::model {
 
-std::string Visit::text() const { return concat(name, " at ", name_of(site), " (", core(), ", ", pipe(), ")"); }
-
-/// Holds one access against the history of the bytes that it covers, and keeps the first conflict.
+/// Holds one access against the history of the bytes that it covers, and keeps the first conflict. A race goes before
+/// the other kinds, which are often only its symptoms.
 class Shadow::Inspection {
  public:
-  Inspection(const Visit& visit, const Clock& clock) : visit_(visit), clock_(clock) {}
+  Inspection(const Visit& visit, const Clock& clock, const Order& order) : visit_(visit), clock_(clock), order_(order) {}
 
   [[nodiscard]] const Visit& visit() const { return visit_; }
   [[nodiscard]] const std::optional<Conflict>& conflict() const { return conflict_; }
 
   void found(const Conflict& conflict) {
-    if (!conflict_) conflict_ = conflict;
+    if (!conflict_ || (conflict.kind == HazardKind::race && conflict_->kind != HazardKind::race)) conflict_ = conflict;
   }
 
-  /// Nothing orders two groups within a launch.
   void must_follow(const Visit& earlier, bool wrote, uint64_t offset) {
-    if (earlier.launch < visit_.launch || (earlier.same_lane(visit_) && earlier.step == visit_.step)) return;
-    if (earlier.group == visit_.group && earlier.step <= clock_.at(earlier.lane)) return;
-    found({HazardKind::race, offset, earlier, wrote});
+    if (!order_.precedes(earlier, wrote, visit_, clock_)) found({HazardKind::race, offset, earlier, wrote});
   }
 
-  /// One access that replaces all of a result has reused the slot too soon.
+  /// One access that replaces all of a result has reused the slot too soon. A program may well run a kernel twice.
   void replaces_unread(const Write& write, uint64_t offset, uint64_t bytes) {
-    if ((replaced_[write.serial] += bytes) == write.bytes_to_read)
+    if (write.visit.launch == visit_.launch && (replaced_[write.serial] += bytes) == write.bytes_to_read)
       found({HazardKind::overwritten, offset, write.visit});
   }
 
  private:
   const Visit& visit_;
   const Clock& clock_;
+  const Order& order_;
   std::map<uint64_t, uint64_t> replaced_;
   std::optional<Conflict> conflict_;
 };
 
-std::optional<Conflict> Shadow::touch(const Access& access, const Visit& visit, const Clock& clock) {
+std::optional<Conflict> Shadow::touch(const Access& access, const Visit& visit, const Clock& clock,
+                                      const Order& order) {
   Extent extent = access.extent;
   if (extent.stride == extent.bytes) extent = {extent.bytes * extent.count};
-  Inspection inspection(visit, clock);
+  if (extent.stride == 0) extent.count = 1;
+  Inspection inspection(visit, clock, order);
   const Write written{visit, ++writes_, access.use == Use::write ? extent.bytes * extent.count : 0,
                       access.use == Use::patch};
+  has_adders_ |= access.use == Use::atomic;
   for (uint64_t run = 0; run < extent.count; ++run) {
     const uint64_t begin = access.offset + run * extent.stride;
-    if (access.use == Use::read) {
-      read(begin, begin + extent.bytes, inspection);
+    if (access.use == Use::read || access.use == Use::atomic) {
+      read(begin, begin + extent.bytes, access.use == Use::atomic, inspection);
     } else {
       write(begin, begin + extent.bytes, written, inspection);
     }
@@ -57,10 +55,25 @@ std::optional<Conflict> Shadow::touch(const Access& access, const Visit& visit, 
   return inspection.conflict();
 }
 
+std::vector<Visit> Shadow::dependences(const Access& access) const {
+  std::vector<Visit> visits;
+  auto entry = spans_.upper_bound(access.offset);
+  if (entry != spans_.begin() && std::prev(entry)->second.end > access.offset) --entry;
+  for (; entry != spans_.end() && entry->first < access.offset + access.extent.bytes; ++entry) {
+    const Span& span = entry->second;
+    if (span.write) visits.push_back(span.write->visit);
+    if (access.use == Use::read) continue;
+    for (const Reader& reader : span.readers) visits.push_back(reader.visit);
+  }
+  return visits;
+}
+
 std::optional<uint64_t> Shadow::first_unwritten(uint64_t begin, uint64_t end) const {
   auto span = spans_.upper_bound(begin);
   if (span != spans_.begin()) --span;
-  for (; begin < end && span != spans_.end() && span->first <= begin; ++span) begin = std::max(begin, span->second.end);
+  for (; begin < end && span != spans_.end() && span->first <= begin; ++span) {
+    if (span->second.write) begin = std::max(begin, span->second.end);
+  }
   return begin < end ? std::optional(begin) : std::nullopt;
 }
 
@@ -75,14 +88,26 @@ Shadow::Spans::iterator Shadow::split_at(uint64_t offset) {
   return tail;
 }
 
-void Shadow::read(uint64_t begin, uint64_t end, Inspection& inspection) {
-  if (const auto gap = first_unwritten(begin, end)) inspection.found({HazardKind::unwritten, *gap, std::nullopt});
+/// Bytes that nothing has written get a span too, so that a write that comes too late is seen to race with this read.
+void Shadow::read(uint64_t begin, uint64_t end, bool adds, Inspection& inspection) {
   const Visit& visit = inspection.visit();
   const auto last = split_at(end);
-  for (auto span = split_at(begin); span != last; ++span) {
-    inspection.must_follow(span->second.write.visit, true, span->first);
-    std::erase_if(span->second.readers, [&](const Visit& reader) { return reader.same_lane(visit); });
-    span->second.readers.push_back(visit);
+  for (auto entry = split_at(begin); begin < end; ++entry) {
+    if (entry == last || entry->first > begin)
+      entry = spans_.emplace_hint(entry, begin, Span{entry == last ? end : entry->first, {}, {}});
+    Span& span = entry->second;
+    if (span.write) {
+      inspection.must_follow(span.write->visit, true, begin);
+    } else {
+      inspection.found({HazardKind::unwritten, begin, std::nullopt});
+    }
+    for (size_t index = 0; has_adders_ && index < span.readers.size(); ++index) {
+      if (const Reader& other = span.readers[index]; other.adds != adds)
+        inspection.must_follow(other.visit, other.adds, begin);
+    }
+    std::erase_if(span.readers, [&](const Reader& other) { return other.visit.same_lane(visit) && other.adds == adds; });
+    span.readers.push_back({visit, adds});
+    begin = span.end;
   }
 }
 
@@ -90,9 +115,10 @@ void Shadow::write(uint64_t begin, uint64_t end, const Write& write, Inspection&
   const auto last = split_at(end);
   for (auto entry = split_at(begin); entry != last; entry = spans_.erase(entry)) {
     const auto& [offset, span] = *entry;
-    if (span.readers.empty() && !write.patches) inspection.replaces_unread(span.write, offset, span.end - offset);
-    for (const Visit& reader : span.readers) inspection.must_follow(reader, false, offset);
-    inspection.must_follow(span.write.visit, true, offset);
+    for (const Reader& reader : span.readers) inspection.must_follow(reader.visit, reader.adds, offset);
+    if (!span.write) continue;
+    inspection.must_follow(span.write->visit, true, offset);
+    if (span.readers.empty() && !write.patches) inspection.replaces_unread(*span.write, offset, span.end - offset);
   }
   spans_.emplace_hint(last, begin, Span{end, write, {}});
 }

@@ -26,16 +26,10 @@ struct Storage {
   Shadow shadow{};
 
   /// Such as "UB scores[1]".
-  [[nodiscard]] std::string name_at(uint64_t offset) const {
-    const Label* found = nullptr;
-    for (const Label& label : labels) {
-      const bool candidate = label.buffer.memory == memory && label.buffer.offset <= offset;
-      if (candidate && (found == nullptr || label.buffer.offset > found->buffer.offset)) found = &label;
-    }
-    if (found == nullptr) return name;
-    const uint64_t slot = (offset - found->buffer.offset) / found->buffer.slot_bytes % found->buffer.slots;
-    return name + " " + found->name + "[" + std::to_string(slot) + "]";
-  }
+  [[nodiscard]] std::string name_at(uint64_t offset) const;
 };
+
+/// Notes an access in its storage's history, and reports what it conflicts with.
+void judge(const Access& access, const Visit& visit, const Clock& clock, const Order& order, HazardLog& log);
 
 }  // namespace fourstroke::ascend::model

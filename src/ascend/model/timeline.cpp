@@ -5,40 +5,26 @@
 #include "plan/ascend/chip.h"
 
 namespace fourstroke::ascend::model {
-namespace {
 
-bool sets_flag(const Instruction& instruction) {
-  return instruction.action == Action::set && instruction.signal.mode != Signal::kEvent &&
-         instruction.signal.id < kSecondVectorCore;
+Issue Timeline::issue(int core, const Instruction& instruction) {
+  const int scalar = lane_of(core, Pipe::scalar);
+  std::vector<FlagSet>& flags = timing_.flags.at(core);
+  timing_.busy.at(scalar) += instruction.issue_cycles;
+  const Issue issued{lanes_.at(scalar).free += instruction.issue_cycles, static_cast<uint32_t>(flags.size())};
+  if (instruction.sets_flag()) flags.push_back({instruction.signal.id});
+  return issued;
 }
 
-}  // namespace
-
-bool ends_tile(const Instruction& instruction) {
-  return sets_flag(instruction) && (instruction.signal.id == kProductsReady || instruction.signal.id == kProductsFree);
+void Timeline::hold(int core, double until, Pipe pipe) {
+  stall(lane_of(core, Pipe::scalar), until, kBusyPipe + static_cast<int>(pipe));
 }
 
-Timeline::Timeline(const GroupProgram& programs, Bandwidth bandwidth) : programs_(programs), bandwidth_(bandwidth) {
-  for (int core = 0; core < kCores; ++core) {
-    const Program& program = programs.at(core);
-    std::array<uint32_t, kSecondVectorCore> sets{};
-    for (size_t index = 0; index < program.size(); ++index) {
-      if (!sets_flag(program[index])) continue;
-      const auto flag = static_cast<uint8_t>(program[index].signal.id);
-      strokes_.at(core).resize(index + 1, {sets.at(flag)++, flag});
-    }
-    strokes_.at(core).resize(program.size(), {0, Span::kNoFlag});
-  }
-}
-
-double Timeline::issue(int core) { return lanes_.at(core * kPipes).free += kIssueCycles; }
-
-void Timeline::start(int lane, double issued) {
+void Timeline::start(int lane, const Issue& issued) {
   const Stamp& scalar = lanes_.at(lane / kPipes * kPipes).latest;
-  stall(lane, issued, issued - scalar.stall_end < kLatencyCycles ? scalar.stall_cause : kBusyPipe);
+  stall(lane, issued.time, issued.time - scalar.stall_end < kLatencyCycles ? scalar.stall_cause : kBusyPipe);
 }
 
-void Timeline::work(int index, const Instruction& instruction) {
+void Timeline::work(int index, const Instruction& instruction, const Issue& issued) {
   Lane& lane = lanes_.at(index);
   const double begin = lane.free;
   lane.free += instruction.cost.cycles;
@@ -50,7 +36,8 @@ void Timeline::work(int index, const Instruction& instruction) {
   lane.done = std::max(lane.done, lane.free + instruction.cost.latency);
   timing_.busy.at(index) += lane.free - begin;
   timing_.cycles = std::max(timing_.cycles, lane.done);
-  if (instruction.pipe != Pipe::scalar) trace(index, instruction, begin, lane.free);
+  if (instruction.pipe != Pipe::scalar) 
+    trace({begin, lane.free, index, issued.stretch, instruction.name, instruction.site});
 }
 
 /// An event from a pipe that was stalled itself passes the blame on.
@@ -62,22 +49,27 @@ void Timeline::wait(int lane, const Signal& signal, const Stamp& stamp) {
   stall(lane, stamp.time, own_work);
 }
 
-Stamp Timeline::set(int index, const Signal& signal) {
-  const Lane& lane = lanes_.at(index);
-  Stamp stamp = lane.latest;
-  stamp.pipe = static_cast<Pipe>(index % kPipes);
-  stamp.time = std::max(lane.free, lane.done);
+Stamp Timeline::set(int index, const Signal& signal, const Issue& issued) {
+  Stamp stamp = lanes_.at(index).latest;
+  stamp.pipe = pipe_of(index);
+  stamp.time = done(index);
   if (signal.mode == Signal::kEvent) return stamp;
-  if (index / kPipes == 1 && signal.id == kProductsFree) timing_.tile_ends.push_back(stamp.time);
+  timing_.flags.at(index / kPipes).at(issued.stretch).time = stamp.time;
   stamp.time += kLatencyCycles;
   return stamp;
 }
 
+/// The pipe is still at work while it empties.
+void Timeline::drain_lane(int index) {
+  Lane& lane = lanes_.at(index);
+  timing_.busy.at(index) += done(index) - lane.free;
+  if (lane.span != SIZE_MAX && timing_.spans[lane.span].end == lane.free) timing_.spans[lane.span].end = done(index);
+  lane.free = done(index);
+}
+
 void Timeline::drain(int core) {
   double& scalar = lanes_.at(core * kPipes).free;
-  for (int lane = core * kPipes; lane < (core + 1) * kPipes; ++lane) {
-    scalar = std::max({scalar, lanes_.at(lane).free, lanes_.at(lane).done});
-  }
+  for (int lane = core * kPipes; lane < (core + 1) * kPipes; ++lane) scalar = std::max(scalar, done(lane));
   timing_.cycles = std::max(timing_.cycles, scalar);
 }
 
@@ -93,20 +85,19 @@ void Timeline::stall(int index, double until, Cause cause) {
   lane.free = until;
 }
 
-void Timeline::trace(int lane, const Instruction& instruction, double begin, double end) {
-  const int core = lane / kPipes;
-  const auto [tile, flag] = strokes_.at(core).at(&instruction - programs_.at(core).data());
-  if (tile >= kTracedTiles) return;
-  size_t& open = lanes_.at(lane).span;
+void Timeline::trace(const Span& next) {
+  size_t& open = lanes_.at(next.lane).span;
   if (open != SIZE_MAX) {
     Span& span = timing_.spans[open];
-    if (span.tile == tile && span.flag == flag && begin - span.end <= kScalarLoadCycles) {
-      span.end = end;
+    const bool alike = by_lines_ ? span.site.line == next.site.line && span.call == next.call : span.stretch == next.stretch;
+    if (alike && next.begin - span.end <= kScalarLoadCycles) {
+      span.end = next.end;
       return;
     }
   }
+  if (timing_.spans.size() == kMostSpans) return;
   open = timing_.spans.size();
-  timing_.spans.push_back({begin, end, tile, static_cast<uint8_t>(lane), flag});
+  timing_.spans.push_back(next);
 }
 
 }  // namespace fourstroke::ascend::model

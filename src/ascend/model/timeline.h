@@ -1,7 +1,7 @@
 // When each instruction of one core group runs, and what each pipe waits for. Times are in cycles.
 #pragma once
 
-#include "ascend/model/shadow.h"
+#include "ascend/model/order.h"
 
 namespace fourstroke::ascend::model {
 
@@ -10,24 +10,29 @@ using Cause = uint8_t;
 inline constexpr Cause kBusyPipe = 16;
 inline constexpr int kCauses = kBusyPipe + kPipes;
 
-/// Work of one pipe without a pause. It belongs to the stroke that ends with the next flag that its core sets.
+/// Work of one pipe without a pause.
 struct Span {
   double begin, end;
-  uint32_t tile;  ///< How often the core has set that flag before.
-  uint8_t lane, flag;
+  int lane;
+  uint32_t stretch;  ///< How many cross-core flags its core's program had set before.
+  const char* call;  ///< The first one.
+  Site site;
+};
 
-  static constexpr uint8_t kNoFlag = 255;
+struct FlagSet {
+  uint16_t id;
+  double time = -1;  ///< Negative until it has run.
 };
 
 struct Timing {
   double cycles = 0;
   std::array<double, kLanesInGroup> busy{};
   std::array<std::array<double, kCauses>, kLanesInGroup> stalls{};
-  std::vector<double> tile_ends;  ///< When the first vector core finished each V2.
-  std::vector<Span> spans;        ///< Of the first kTracedTiles tiles.
+  std::array<std::vector<FlagSet>, kCores> flags;  ///< In the order of each core's program.
+  std::vector<Span> spans;                         ///< The first kMostSpans.
 };
 
-inline constexpr uint32_t kTracedTiles = 512;
+inline constexpr size_t kMostSpans = 100'000;
 
 /// What a set tells the wait that takes it.
 struct Stamp {
@@ -42,20 +47,32 @@ struct Bandwidth {
   double l2 = 1, hbm = 1;
 };
 
+/// An instruction as its pipe gets it.
+struct Issue {
+  double time;
+  uint32_t stretch;
+};
+
 /// Each pipe runs its instructions in order, as soon as they are issued and their waits are over.
 class Timeline {
  public:
-  /// The group's copies may together run no further ahead than its bandwidth allows.
-  Timeline(const GroupProgram& programs, Bandwidth bandwidth);
+  /// The group's copies may together run no further ahead than its bandwidth allows. With `by_lines`, a span holds the
+  /// calls of one source line only.
+  Timeline(Bandwidth bandwidth, bool by_lines) : bandwidth_(bandwidth), by_lines_(by_lines) {}
 
-  /// The time at which the core's scalar unit queues its next instruction.
-  double issue(int core);
-  void start(int lane, double issued);
-  void work(int index, const Instruction& instruction);
+  Issue issue(int core, const Instruction& instruction);
+  /// The scalar unit stands still until then, because of that pipe.
+  void hold(int core, double until, Pipe pipe);
+  void start(int lane, const Issue& issued);
+  void work(int index, const Instruction& instruction, const Issue& issued);
   void wait(int lane, const Signal& signal, const Stamp& stamp);
-  Stamp set(int index, const Signal& signal);
+  Stamp set(int index, const Signal& signal, const Issue& issued);
+  /// A barrier on one pipe, and on all of a core's.
+  void drain_lane(int index);
   void drain(int core);
 
+  [[nodiscard]] double now(int lane) const { return lanes_.at(lane).free; }
+  [[nodiscard]] double done(int lane) const { return std::max(now(lane), lanes_.at(lane).done); }
   Timing finish() { return std::move(timing_); }
 
  private:
@@ -65,23 +82,15 @@ class Timeline {
     Stamp latest;
     size_t span = SIZE_MAX;
   };
-  struct Stroke {
-    uint32_t tile;
-    uint8_t flag;
-  };
 
   void stall(int index, double until, Cause cause);
-  void trace(int lane, const Instruction& instruction, double begin, double end);
+  void trace(const Span& next);
 
-  const GroupProgram& programs_;
   Bandwidth bandwidth_;
+  bool by_lines_;
   double l2_bytes_ = 0, hbm_bytes_ = 0;
-  std::array<std::vector<Stroke>, kCores> strokes_;
   std::array<Lane, kLanesInGroup> lanes_;
   Timing timing_;
 };
-
-/// Whether it is the flag with which a core lets go of a tile.
-bool ends_tile(const Instruction& instruction);
 
 }  // namespace fourstroke::ascend::model

@@ -1,20 +1,34 @@
-// The method's checklists, computed from a plan.
+// The method's checklists. Each item says what it rests on: the plan, the way the kernel is written, or a simulation.
 #pragma once
 
 #include "plan/ascend/limits.h"
 
 namespace fourstroke::ascend {
 
+/// The last five are what a simulation can show.
+enum class Basis : uint8_t { computed, construction, ordering, barriers, valid_calls, all_written, accuracy };
+
+/// What a simulation has found. Only a whole one, with values, can show an item; any can refute one.
+struct Evidence {
+  bool whole = false;
+  std::vector<Basis> refuted{};
+};
+
 struct Check {
   const char* id;
   const char* title;
-  bool ok;             ///< As far as the plan can show.
-  std::string detail;  ///< The evidence.
-  /// What only a run can show; empty if the plan settles it.
-  const char* needs_run = "";
+  Basis basis;
+  bool ok;  ///< Nothing speaks against it.
+  std::string detail;
+  bool shown = false;
+
+  [[nodiscard]] bool needs_run() const { return basis > Basis::construction && !shown; }
+  /// "computed", "by construction", "shown by simulation", or "not yet shown".
+  [[nodiscard]] const char* basis_text() const;
 };
 
-std::vector<Check> run_checklist(const KernelPlan& plan, const std::vector<Limit>& limits);
+std::vector<Check> run_checklist(const KernelPlan& plan, const std::vector<Limit>& limits,
+                                 const Evidence& evidence = {});
 
 /// I5 and O16, which speak of quantization.
 Check scale_axes(const KernelPlan& plan, const char* id);

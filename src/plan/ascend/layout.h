@@ -1,24 +1,20 @@
-// Gives every buffer of a design its place. The only formula for capacity: the kernel reads the result.
+// The host tiling: gives every buffer of a design its place, and makes the TilingData. This is the only formula for
+// capacity, and the kernel reads its result. C++17: an exported project has this file.
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "plan/ascend/design.h"
 
 namespace fourstroke::ascend {
 
-struct NamedBuffer {
-  const char* name;
-  Buffer BufferLayout::*field;
-};
-
-/// Of each kernel, and of the workspace that they share. A buffer that a design does without has no slots.
-std::span<const NamedBuffer> attention_buffers();
-std::span<const NamedBuffer> combine_buffers();
+inline constexpr uint32_t kEventIds = 6;  ///< To each pair of pipes.
+inline constexpr uint64_t kCacheLine =
+    512;  ///< Of L2. Slots of the workspace that share no line never stall each other.
 
 struct Footprint {
   BufferLayout layout;
+  ScaleLayout scales;
   std::array<uint64_t, 6> bytes{};  ///< By Memory; for GM, the workspace.
 
   [[nodiscard]] uint64_t used(Memory memory) const { return bytes.at(static_cast<size_t>(memory)); }
@@ -27,21 +23,8 @@ struct Footprint {
 };
 
 Footprint lay_out(const Chip& chip, const Workload& workload, const Design& design);
-
-struct StagedScales {
-  ScaleLayout layout;
-  uint64_t bytes = 0;
-};
-
-/// Sized from the keys that there are, not from the capacity of the cache.
-StagedScales lay_out_scales(const Workload& workload, const Design& design);
+TilingData tiling_of(const Workload& workload, const Design& design, const Footprint& footprint);
 
 inline uint32_t v0_lead(const Workload& workload) { return workload.numbers == Numbers::antiquant ? 1 : 0; }
-
-/// Such as "left 2 x 32768".
-std::string list_buffers(const BufferLayout& layout, Memory memory);
-
-/// Such as "UB would need 262144 bytes and has 253952".
-std::string describe_overflow(const Chip& chip, const Footprint& footprint, Memory memory);
 
 }  // namespace fourstroke::ascend

@@ -47,7 +47,7 @@ std::vector<Step> steps_of(const Workload& workload, const Design& design) {
        "C1 in one pass"},
       {&Design::n_base, towards(design.n_base, design.n_base + kBlockBytes / workload.operand_bytes(), widest),
        "each product in one base block"},
-      {&Design::slice_rows, design.half_rows(), "V1 and V2 in one slice"},
+      {&Design::slice_rows, design.core_rows(), "V1 and V2 in one slice"},
       {&Design::o_acc, kInUb, "no traffic for O_acc"},
       {&Design::handoff, kOnChip, "no traffic for S, P and PV"},
       {&Design::preload, 3, "the deepest overlap"},
@@ -58,6 +58,7 @@ std::vector<Step> steps_of(const Workload& workload, const Design& design) {
       {&Design::l0c_slots, std::min(design.l0c_slots + 1, 4U), "both products double-buffered"},
       {&Design::score_slots, std::max(design.score_slots, 2U), "double-buffered"},
       {&Design::pv_slots, std::max(design.pv_slots, 2U), "double-buffered"},
+      {&Design::outbox_slots, 2, "double-buffered"},
   };
 }
 

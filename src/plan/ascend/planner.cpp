@@ -1,6 +1,7 @@
 #include "plan/ascend/planner.h"
 
 #include <cmath>
+#include <deque>
 
 #include "plan/ascend/limits.h"
 
@@ -19,6 +20,9 @@ uint32_t room_for(uint64_t bytes, uint64_t bytes_each, uint32_t step = kFractal)
 /// What does not depend on the tile.
 void choose_pipeline(const Chip& chip, const Workload& workload, Design& design) {
   choose(design.handoff, chip.has_direct_paths() ? kOnChip : kInGm);
+  // The vendor supports SoftmaxFlashV2 only in kernels that have a TPipe, and this one lays out its own memory.
+  choose(design.softmax, kBasicCalls);
+  choose(design.vector_cores, kVectorCores);
   choose(design.stages, 2);
   choose(design.l0_slots, 2);
   choose(design.balance, workload.edges() > 0 ? kZigzag : kRoundRobin);
@@ -27,7 +31,7 @@ void choose_pipeline(const Chip& chip, const Workload& workload, Design& design)
 /// The splits that leave the busiest core the fewest keys, if each split costs as much as some more.
 uint32_t splits_to_fill(uint32_t cores, const Workload& workload, const Design& design) {
   constexpr int64_t kKeysForASplit = 256;
-  const auto blocks = static_cast<int64_t>(design.row_blocks(workload));
+  const auto blocks = static_cast<int64_t>(live_row_blocks(workload, design));
   if (workload.longest_keys < kSplitFromKeys || blocks > 4 * int64_t{cores}) return 1;
   const auto keys_with = [&](uint32_t splits) {
     return ceil_div(blocks * splits, cores) * (workload.longest_keys / splits + kKeysForASplit);
@@ -73,7 +77,7 @@ bool give_way(const Design& pinned, Design& design,
 
 /// Starts from V1 in one slice and the deepest rotations, and gives way until it fits or nothing is left to give.
 Footprint fit(const Chip& chip, const Workload& workload, const Design& pinned, Design& design) {
-  design.slice_rows = std::min(pinned.slice_rows != 0 ? pinned.slice_rows : 240, design.half_rows());
+  design.slice_rows = std::min(pinned.slice_rows != 0 ? pinned.slice_rows : 240, design.core_rows());
   // A latent tile stays in L1 from C1 to C2, so its rotation is the deeper one, and bounds the pipeline.
   choose(design.query_slots, pinned.kv_slots > 4 || (workload.latent && pinned.kv_slots == 0) ? 1 : 2);
   choose(design.kv_slots, std::min(kEventIds - design.query_slots, workload.latent ? 5U : 4U));
@@ -87,7 +91,7 @@ Footprint fit(const Chip& chip, const Workload& workload, const Design& pinned, 
     }
     const Footprint footprint = lay_out(chip, workload, design);
     const auto overflow = footprint.overflow(chip);
-    const uint32_t least_slots = workload.latent ? std::max(pinned.preload + 1, 2U) : 2;
+    const uint32_t least_slots = workload.latent ? std::max(pinned.preload + 1, 2U) : design.handoff == kInGm ? 1 : 2;
     if (overflow == Memory::ub && pinned.slice_rows == 0 && design.slice_rows > slice_step) {
       if (first) {
         Design least_slices = design;
@@ -96,9 +100,9 @@ Footprint fit(const Chip& chip, const Workload& workload, const Design& pinned, 
           return leanest;
       }
       // One more slice, or the next size down.
-      const auto slices = static_cast<uint32_t>(ceil_div(design.half_rows(), design.slice_rows));
+      const auto slices = static_cast<uint32_t>(ceil_div(design.core_rows(), design.slice_rows));
       design.slice_rows =
-          std::min(design.slice_rows - slice_step, pad(ceil_div(design.half_rows(), slices + 1), slice_step));
+          std::min(design.slice_rows - slice_step, pad(ceil_div(design.core_rows(), slices + 1), slice_step));
     } else if (overflow != Memory::l1 ||
                !give_way(pinned, design,
                          {{&Design::kv_slots, 3}, {&Design::query_slots, 1}, {&Design::kv_slots, least_slots}})) {
@@ -144,7 +148,8 @@ class Search {
       previous = shaped;
     }
     if (!best_) refuse();
-    refine(*best_);
+    try_splits();
+    refine(best_->design);
     climb(*best_);
     return *best_;
   }
@@ -153,8 +158,8 @@ class Search {
   void try_key_blocks(Design design) {
     choose(design.kv_splits, splits_to_fill(cores_, workload_, design));
     const uint32_t longest = pad(std::max(workload_.longest_keys, 1U), kLanes);
-    double best_rank = kInfinity;
-    for (const uint32_t keys : {1024U, 512U, 384U, 320U, 256U, 192U, 128U, 64U}) {
+    double least_rank = kInfinity;
+    for (const uint32_t keys : {1024U, 768U, 512U, 384U, 320U, 256U, 192U, 128U, 64U}) {
       if (keys > kLanes && (pinned_.block_kv != 0 || keys >= 2 * longest)) continue;
       if (keys > kMxSlice && workload_.numbers == Numbers::mxfp8) continue;
       Design tiled = design;
@@ -162,62 +167,83 @@ class Search {
       latest_rank_ = kInfinity;
       try_placements(tiled);
       // Past the best length, shorter tiles only lose more.
-      if (latest_rank_ > 1.1 * best_rank) break;
-      best_rank = std::min(best_rank, latest_rank_);
+      if (latest_rank_ > 1.1 * least_rank) break;
+      least_rank = std::min(least_rank, latest_rank_);
     }
   }
 
-  /// From the roomiest use of UB to the leanest. One that needs at most two slices leaves little to gain.
+  /// From the roomiest use of UB to the leanest. One that needs no slices and fills no L1 leaves little to gain.
   void try_placements(const Design& design) {
     struct Placement {
-      uint32_t score_slots, pv_slots, o_acc;
+      uint32_t score_slots, pv_slots, outbox_slots, o_acc;
+      uint32_t preload = 0;  ///< 0: as deep as fits.
+      uint32_t stages = 0;
     };
-    constexpr Placement kOnChipOptions[] = {{2, 2, kInUb}, {2, 1, kInUb}, {2, 1, kInGm}, {1, 1, kInGm}};
-    constexpr Placement kInGmOptions[] = {{4, 4, kInUb}, {4, 4, kInGm}};
-    for (const auto& [score_slots, pv_slots, o_acc] :
-         design.handoff == kOnChip ? std::span<const Placement>(kOnChipOptions) : kInGmOptions) {
-      Design placed = design;
-      choose(placed.score_slots, score_slots);
-      choose(placed.pv_slots, pv_slots);
-      choose(placed.o_acc, o_acc);
+    const uint32_t tile = workload_.planes();
+    const Placement on_chip[] = {{2, 2 * tile, 2, kInUb}, {2, 2 * tile, 1, kInUb},   {2, 2 * tile, 1, kInUb, 2},
+                                 {2, tile, 1, kInUb, 2},  {2, tile, 1, kInUb, 2, 3}, {2, 1, 2, kInGm},
+                                 {1, 1, 1, kInGm}};
+    const Placement in_gm[] = {{4, 4, 2, kInUb}, {4, 4, 1, kInUb}, {4, 4, 2, kInGm}, {4, 4, 1, kInGm}};
+    for (const Placement& placement : design.handoff == kOnChip ? std::span<const Placement>(on_chip) : in_gm) {
+      Design placed = design, held = pinned_;
+      choose(placed.score_slots, placement.score_slots);
+      choose(placed.pv_slots, placement.pv_slots);
+      choose(placed.outbox_slots, placement.outbox_slots);
+      choose(placed.o_acc, placement.o_acc);
+      if (pinned_.stages == 0 && placement.stages != 0) placed.stages = placement.stages;
+      choose(held.preload, placement.preload);
       choose_cube_pieces(chip_, workload_, placed);
-      if (consider(placed) && (2 * placed.slice_rows >= placed.half_rows() || pv_slots != 2)) return;
+      if (consider(placed, held) && placed.slice_rows == placed.core_rows() &&
+          placed.query_slots + placed.kv_slots == kEventIds)
+        return;
     }
   }
 
-  /// Tries the best tile with other splits, base blocks, stages and balance.
-  void refine(const Candidate& best) {
-    if (pinned_.kv_splits == 0 && workload_.longest_keys >= kSplitFromKeys) {
-      const Design start = best.design;
-      for (uint32_t splits = 1; splits <= std::min(2 * cores_, workload_.longest_keys / kKeysPerSplit);
-           splits += 1 + splits / 8) {
-        Design design = start;
-        design.kv_splits = splits;
-        consider(design, kLeastGain);
-      }
-    }
-    if (pinned_.k_base == 0 && pinned_.n_base == 0) {
+  void try_splits() {
+    if (pinned_.kv_splits != 0 || workload_.longest_keys < kSplitFromKeys) return;
+    const uint32_t most = std::min(2 * cores_, workload_.longest_keys / kKeysPerSplit);
+    for (uint32_t splits = 1; splits <= most; splits += 1 + splits / 8)
+      try_instead(&Design::kv_splits, splits, kLeastGain);
+  }
+
+  /// Changes one decision of the best design at a time, for as long as that gains.
+  void refine(const Design& best) {
+    for (double before = kInfinity; best_rank_ < before;) {
+      before = best_rank_;
+      const uint32_t tokens = std::max(1U, best.row_step / best.heads_per_task), block_q = best.block_q,
+                     block_kv = best.block_kv;
+      if (block_q > tokens) try_instead(&Design::block_q, block_q - tokens);
+      if (block_q < workload_.q_len) try_instead(&Design::block_q, std::min(block_q + tokens, workload_.q_len));
+      if (block_kv > kLanes) try_instead(&Design::block_kv, block_kv - kLanes);
+      if (block_kv < std::min(workload_.longest_keys, workload_.numbers == Numbers::mxfp8 ? kMxSlice : 1024))
+        try_instead(&Design::block_kv, block_kv + kLanes);
       // Shallow base blocks are wide, so the left side is loaded less often.
-      Design design = best.design;
-      design.k_base = kShallowestK;
-      design.n_base = 0;
-      design.l0c_slots = pinned_.l0c_slots;
-      choose_cube_pieces(chip_, workload_, design);
-      consider(design, kLeastGain);
+      for (const uint32_t depth : {48U, 64U, 128U})
+        try_instead(&Design::k_base, pad(depth, workload_.depth_step()), kLeastGain / 2);
+      // Narrow ones let the first result leave L0C early.
+      for (const uint32_t columns : {64U, 32U}) try_instead(&Design::n_base, columns, kLeastGain / 2);
+      // Three stages, or a shallower pipeline, need one slot less for P, which may leave L1 one more for K and V.
+      try_instead(&Design::stages, 3, kLeastGain);
+      try_instead(&Design::preload, 2, kLeastGain / 2);
+      try_instead(&Design::outbox_slots, 1, kLeastGain / 2);
+      try_instead(&Design::balance, kRoundRobin, kLeastGain);
+      if (chip_.has_scalar_atomics()) try_instead(&Design::balance, kDynamic, kLeastGain);
+      try_instead(&Design::vector_cores, 1, kLeastGain);
     }
-    if (pinned_.stages == 0) {
-      // Three stages need one slot less for P, which may leave L1 one more for K and V.
-      Design design = best.design;
-      design.stages = 3;
-      design.query_slots = pinned_.query_slots;
-      design.kv_slots = pinned_.kv_slots;
-      consider(design, kLeastGain);
-    }
-    if (pinned_.balance == 0 && workload_.edges() > 0) {
-      Design design = best.design;
-      design.balance = kRoundRobin;
-      consider(design, kLeastGain);
-    }
+  }
+
+  /// Fits the base blocks and the rotations anew around the changed decision.
+  void try_instead(uint32_t Design::*field, uint32_t value, double margin = 0) {
+    if (pinned_.*field != 0 || best_->design.*field == value) return;
+    Design design = best_->design, held = pinned_;
+    for (const auto free : {&Design::n_base, &Design::l0c_slots, &Design::query_slots, &Design::kv_slots})
+      design.*free = pinned_.*free;
+    if (field == &Design::block_q || field == &Design::block_kv || field == &Design::n_base)
+      design.k_base = pinned_.k_base;
+    design.*field = value;
+    if (design.preload < 3 && (field == &Design::preload || !workload_.latent)) held.preload = design.preload;
+    choose_cube_pieces(chip_, workload_, design);
+    consider(design, held, margin);
   }
 
   /// Takes each decision up by a step while that gains.
@@ -239,10 +265,10 @@ class Search {
     }
   }
 
-  /// Whether it fits. It replaces the best so far if it gains more than `margin`.
-  bool consider(Design& design, double margin = 0) {
+  /// Whether it fits with the decisions that are `held`. It replaces the best so far if it gains more than `margin`.
+  bool consider(Design& design, const Design& held, double margin = 0) {
     design.cores_used = std::min<uint64_t>(cores_, design.row_blocks(workload_) * design.kv_splits);
-    const Footprint footprint = fit(chip_, workload_, pinned_, design);
+    const Footprint footprint = fit(chip_, workload_, held, design);
     if (footprint.overflow(chip_)) {
       smallest_ = footprint;
       return false;
@@ -250,7 +276,7 @@ class Search {
     const Candidate candidate{design, footprint, estimate(chip_, workload_, design, footprint.used(Memory::gm))};
     const double rank = candidate.rank();
     latest_rank_ = std::min(latest_rank_, rank);
-    if (!best_ || rank < (1 - margin) * best_->rank()) best_ = candidate;
+    if (!best_ || rank < (1 - margin) * best_rank_) best_ = candidate, best_rank_ = rank;
     return true;
   }
 
@@ -266,69 +292,31 @@ class Search {
   const Design& pinned_;
   uint32_t cores_;
   std::optional<Candidate> best_;
+  double best_rank_ = 0;
   double latest_rank_ = 0;  ///< The best of the latest tile.
   Footprint smallest_;      ///< Candidates come in falling size.
 };
-
-/// The tensors are dense on the device, in the caller's order of axes.
-Strides dense_strides(Layout layout, uint64_t heads, uint64_t tokens, uint64_t width) {
-  if (layout == Layout::bhsd) return {heads * tokens * width, tokens * width, width};
-  return {layout == Layout::thd ? 0 : heads * tokens * width, width, heads * width};
-}
-
-TilingData tiling_of(const Workload& workload, const Design& design, const BufferLayout& layout) {
-  const uint64_t heads = workload.heads();
-  const uint64_t tokens = workload.q_tokens;
-  Schedule schedule = design.schedule();
-  schedule.v0_lead = v0_lead(workload);
-  return {.batch = workload.batch,
-          .kv_heads = workload.kv_heads,
-          .group = workload.group,
-          .head_dim = workload.head_dim,
-          .v_head_dim = workload.v_head_dim,
-          .padded_dim = workload.padded_dim(),
-          .padded_v_dim = workload.padded_v_dim(),
-          .row_step = design.row_step,
-          .numbers = workload.numbers,
-          .output = workload.output,
-          .scale = workload.scale,
-          .q = dense_strides(workload.layout, heads, tokens, workload.head_dim),
-          .k = dense_strides(workload.kv_layout, workload.kv_heads, workload.kv_tokens, workload.head_dim),
-          .v = dense_strides(workload.kv_layout, workload.kv_heads, workload.kv_tokens, workload.v_head_dim),
-          .out = dense_strides(workload.layout, heads, tokens, workload.v_head_dim),
-          .out_scales = dense_strides(workload.layout, heads, tokens, ceil_div(workload.v_head_dim, kMxBlock)),
-          .lse = {workload.layout == Layout::thd ? 0 : heads * tokens, tokens, 1},
-          .visibility = workload.visibility,
-          .page_size = workload.paged ? workload.kv_tokens : 0,
-          .pages = workload.pages,
-          .latent = workload.latent,
-          .block_q = design.block_q,
-          .block_kv = design.block_kv,
-          .heads_per_task = design.heads_per_task,
-          .k_base = design.k_base,
-          .n_base = design.n_base,
-          .slice_rows = design.slice_rows,
-          .score_stride = design.block_kv,
-          .product_stride = workload.padded_v_dim(),
-          .head_blocks = static_cast<uint32_t>(ceil_div(workload.group, design.heads_per_task)),
-          .kv_splits = design.kv_splits,
-          .cores = design.cores_used,
-          .tasks = design.row_blocks(workload) * design.kv_splits,
-          .zigzag = design.balance == kZigzag,
-          .schedule = schedule,
-          .layout = layout,
-          .scales = lay_out_scales(workload, design).layout};
-}
 
 }  // namespace
 
 KernelPlan make_plan(const Problem& problem, const Chip& chip, const Overrides& overrides) {
   kFeatures.check(problem.features, "the Ascend kernel");
   if (const std::string reason = limits(problem, chip); !reason.empty()) fail(reason);
-  const Workload workload(problem);
+  const Workload workload = summarize(problem);
   const Design pinned = read_pinned(overrides, chip, workload);
+
+  // The search can take milliseconds, and attention() plans anew for each layer of a model.
+  constexpr size_t kRemembered = 8;
+  thread_local std::deque<KernelPlan> latest;
+  for (const KernelPlan& plan : latest) {
+    if (plan.chip.name == chip.name && plan.chip.cores == chip.cores && plan.workload == workload &&
+        plan.pinned == pinned)
+      return plan;
+  }
   const auto [design, footprint, roofline] = Search(chip, workload, pinned).run();
-  return {chip, workload, pinned, design, footprint, roofline, tiling_of(workload, design, footprint.layout)};
+  if (latest.size() == kRemembered) latest.pop_back();
+  return latest.emplace_front(
+      KernelPlan{chip, workload, pinned, design, footprint, roofline, tiling_of(workload, design, footprint)});
 }
 
 }  // namespace fourstroke::ascend

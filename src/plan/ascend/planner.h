@@ -1,22 +1,24 @@
 // The Ascend planner, the method's host tiling: a pure function of the problem and the chip.
 #pragma once
 
-#include "plan/ascend/layout.h"
+#include "plan/ascend/buffer_names.h"
+#include "plan/ascend/decisions.h"
 #include "plan/ascend/roofline.h"
+#include "plan/ascend/summary.h"
 
 namespace fourstroke::ascend {
 
 /// Split-KV is for long keys, and gives each split at least a few tiles.
 inline constexpr uint32_t kSplitFromKeys = 2048;
 inline constexpr uint32_t kKeysPerSplit = 512;
-inline constexpr double kLeastGain =
-    0.02;                                  ///< What it takes to leave the usual splits, base blocks, stages or balance.
+/// What it takes to leave the usual splits, base blocks, stages, balance or number of vector cores.
+inline constexpr double kLeastGain = 0.02;
 inline constexpr uint32_t kMxSlice = 256;  ///< The most keys in one turn of the MX sub-loop.
 /// The least K_BASE that the planner aims for. Two such slots in L0A bound the rows of a task.
 inline constexpr uint32_t kShallowestK = 64;
 
 struct KernelPlan {
-  const Chip& chip;
+  Chip chip;
   Workload workload;
   Design pinned, design;
   Footprint footprint;
@@ -27,7 +29,7 @@ struct KernelPlan {
   [[nodiscard]] double cube_floor_us() const {
     const double pairs =
         workload.queries * static_cast<double>(workload.heads()) * workload.mean_keys * workload.block_density;
-    return pairs * (workload.head_dim + workload.v_head_dim) /
+    return pairs * (workload.depth() + workload.v_head_dim) /
            (workload.macs_per_cycle() * chip.cores * chip.cycles_per_us());
   }
   [[nodiscard]] uint64_t workspace_bytes() const { return footprint.used(Memory::gm); }

@@ -1,7 +1,5 @@
 #include "plan/ascend/report.h"
 
-#include "plan/ascend/checklist.h"
-
 namespace fourstroke::ascend {
 namespace {
 
@@ -9,16 +7,15 @@ const char* kernel_name(const KernelPlan& plan) {
   return plan.design.kv_splits > 1 ? "ascend-attention+combine" : "ascend-attention";
 }
 
-std::string decimal(double value) { return concat(std::fixed, std::setprecision(1), value); }
+const char* type_name(const Workload& workload) { return workload.bfloat16 ? "bfloat16" : "float16"; }
 
-std::string evidence(const Check& check) {
-  return *check.needs_run == 0 ? check.detail : concat(check.detail, ". Needs a run to show ", check.needs_run);
-}
+std::string decimal(double value) { return concat(std::fixed, std::setprecision(1), value); }
 
 class Report {
  public:
-  explicit Report(const KernelPlan& plan)
+  Report(const KernelPlan& plan, const Evidence& evidence)
       : plan_(plan),
+        evidence_(evidence),
         chip_(plan.chip),
         workload_(plan.workload),
         design_(plan.design),
@@ -28,6 +25,7 @@ class Report {
   std::string write() {
     summary();
     decisions();
+    section("Optimization strategy");
     basic_block();
     pipeline();
     synchronization();
@@ -45,6 +43,7 @@ class Report {
     text_ += concat(parts..., '\n');
   }
   void section(const char* title) { line("\n## ", title, '\n'); }
+  void subsection(const char* title) { line(text_.ends_with("\n\n") ? "" : "\n", "### ", title, '\n'); }
   void table(std::initializer_list<const char*> columns) {
     std::string rule;
     for (const char* column : columns) {
@@ -62,9 +61,8 @@ class Report {
     line("# Attention on the Ascend ", chip_.name, '\n');
     line("Batch ", workload_.batch, ", ", workload_.kv_heads * workload_.group, " query heads on ", workload_.kv_heads,
          " KV heads, ", workload_.q_len, " queries, up to ", workload_.longest_keys, " keys, widths ",
-         workload_.head_dim, " and ", workload_.v_head_dim, ", ", name_of(workload_.dtype), ", ",
-         std::array{"BSND", "BNSD", "TND"}.at(static_cast<size_t>(workload_.layout)),
-         workload_.rule().causal ? ", causal." : ", not causal.", '\n');
+         workload_.head_dim, " and ", workload_.v_head_dim, ", ", type_name(workload_), ", ", workload_.layout,
+         workload_.rule.causal ? ", causal." : ", not causal.", '\n');
     line("Times are closed-form estimates. The kernel has ", kVerification, '.');
   }
 
@@ -84,7 +82,7 @@ class Report {
   void basic_block() {
     const Roofline& roofline = plan_.roofline;
     const double peak_gflops = 2 * workload_.macs_per_cycle() * chip_.cores * chip_.gigahertz;
-    section("Basic block");
+    subsection("Basic block");
     line("- mEff x Bk: ", design_.m_eff(), " x ", design_.block_kv, " (Bq ", design_.block_q, " x ",
          design_.heads_per_task, " heads), through L0 in base blocks of K_BASE ", design_.k_base, " by ",
          design_.n_base);
@@ -97,13 +95,16 @@ class Report {
     line("- Waits for slots: ", decimal(roofline.waits_us),
          " us; launch and filling the pipeline: ", decimal(roofline.fixed_us), " us more");
     line("- Regime: ", roofline.regime(), "-bound, estimated at ", decimal(roofline.estimated_us()), " us");
-    line("- V1 mode: ", design_.slice_rows == design_.half_rows() ? "V1-fit" : "V1-chunk", ", ", design_.slice_rows,
-         " of each vector core's ", design_.half_rows(), " rows at a time, by SoftmaxFlashV2; V2 is sliced alike");
+    line("- V1 mode: ", design_.slice_rows == design_.core_rows() ? "V1-fit" : "V1-chunk", ", ", design_.slice_rows,
+         " of each vector core's ", design_.core_rows(), " rows at a time; V2 is sliced alike");
+    line("- Softmax: ", design_.softmax == kSoftmaxApi
+                            ? "SoftmaxFlashV2, which the vendor does not list for kernels without a TPipe"
+                            : "basic vector calls");
   }
 
   void pipeline() {
     const Schedule& schedule = plan_.tiling.schedule;
-    section("Pipeline");
+    subsection("Pipeline");
     line("- Stages: ", design_.stages);
     line("- Ring buffer depth: PRELOAD_N = ", schedule.c2_lag);
     line("- Stage order: ", stroke_order(schedule), ", across tiles and tasks");
@@ -127,17 +128,18 @@ class Report {
   void synchronization() {
     const bool direct = design_.handoff == kOnChip;
     const char* reader = direct ? "AIV V" : "AIV MTE2";
-    section("Cross-core synchronization");
-    line("- Granularity: per stage, with both vector cores working");
+    subsection("Cross-core synchronization");
+    line("- Granularity: per stage, with ", design_.vector_cores == 1 ? "one vector core" : "both vector cores",
+         " working");
     line("- Primitive: CrossCoreSetFlag and CrossCoreWaitFlag in mode ", chip_.sync_mode(),
          chip_.has_direct_paths() ? "; the cube core adds 16 to an id for the second vector core"
                                   : "; a wait stalls the whole core");
     line("- Buffer strategy: S ", design_.score_slots, " slots, P ", design_.p_slots, ", PV ", design_.pv_slots,
-         direct ? "; Fixpipe to UB with dualDstCtl = 1, and P from UB to L1" : "; all through GM");
+         direct ? concat("; Fixpipe to UB with dualDstCtl = ", design_.vector_cores - 1, ", and P from UB to L1")
+                : "; all through GM");
     line("- GM self-read segment: ",
          design_.o_acc == kInUb ? "none, O_acc stays in UB" : "O_acc, in a class that fences tiles with MTE3_MTE2");
-    line("- PipeBarrier<PIPE_ALL> positions: the end of the attention kernel",
-         design_.kv_splits > 1 ? " and of the combine kernel" : "", ", on each core (", planned_barriers(plan_.tiling),
+    line("- `PipeBarrier<PIPE_ALL>` positions: the end of each kernel, on each core (", planned_barriers(plan_.tiling),
          " expected in all)\n");
     table({"flag id", "meaning", "set on", "awaited on"});
     row(kScoresReady, "S ready", "AIC FIX", reader);
@@ -146,13 +148,16 @@ class Report {
     row(kProductsReady, "PV ready", "AIC FIX", reader);
     row(kProductsFree, "PV slot free", reader, "AIC FIX");
     if (layout_.widened.slots > 0) row(kWidenedReady, "K and V widened", "AIV MTE3", "AIC MTE2");
+    if (design_.balance != kDynamic) return;
+    row(kTaskReady, "next task drawn", "AIC S", "AIV S");
+    row(kTaskTaken, "next task read", "AIV S", "AIC S");
   }
 
   void balance() {
-    section("Load balance");
+    subsection("Load balance");
     line("- Tasks: ", plan_.tiling.tasks, " on ", design_.cores_used, " of ", chip_.cores, " cores");
     line("- Core utilization: ", decimal(100 * plan_.roofline.core_use), "% (estimate)");
-    line("- Strategy: ", design_.balance == kZigzag ? "zigzag" : "round robin",
+    line("- Strategy: ", std::array{"zigzag", "round robin", "dynamic"}.at(design_.balance - kZigzag),
          workload_.edges() > 0 ? ", long tasks first, hidden tiles pruned" : "");
     line("- Split-KV: ", design_.kv_splits > 1 ? concat(design_.kv_splits, " splits and a combine kernel") : "off",
          ". From ", kSplitFromKeys, " keys on, the planner splits if that fills idle cores, into splits of at least ",
@@ -160,11 +165,11 @@ class Report {
   }
 
   void specialization() {
-    const char* arch = chip_.generation == Generation::a2 ? "2201" : "3510";
+    const int arch = chip_.architecture();
     const char* handoff = design_.handoff == kOnChip ? "hand-off on chip" : "hand-off through GM";
-    section("Compile-time specialization");
-    line("- Build target: architecture ", arch, ", ", name_of(workload_.dtype));
-    line("- constexpr: ", name_of(workload_.numbers), ", ", handoff);
+    subsection("Compile-time specialization");
+    line("- Build target: architecture ", arch);
+    line("- constexpr: ", type_name(workload_), ", ", name_of(workload_.numbers), ", ", handoff);
     line(
         "- Run time: lengths, masks, pages, layout strides, tile sizes, slot counts, stage order, O_acc placement, "
         "split-KV");
@@ -175,29 +180,35 @@ class Report {
 
   void variant() {
     const char* form = workload_.kv_heads == 1 ? "MQA" : "GQA";
-    section("Variant");
+    subsection("Variant");
     line("- ", workload_.group == 1 ? "MHA" : form, ": gMaxPerTask = ", design_.heads_per_task, " of ", workload_.group,
          ", so a block of queries reads K and V in ", plan_.tiling.head_blocks,
          plan_.tiling.head_blocks == 1 ? " pass" : " passes");
-    const Visibility& rule = workload_.visibility;
     if (workload_.latent) line("- MLA: V is a view of K, and each latent tile stays in L1 from C1 to C2");
-    if (workload_.windowed())
-      line("- Sliding window with ", rule.position.keep_first, " kept keys: the tiles between them are skipped");
+    if (workload_.rope_dim != 0)
+      line("- hasRope: ", workload_.rope_dim, " more columns of Q and K are loaded beside the others in L1");
+    if (workload_.has_left_side || workload_.has_right_side)
+      line("- Sliding window with ", workload_.rule.keep_first, " kept keys: the tiles between them are skipped");
     if (workload_.chunked())
-      line("- Chunks of ", rule.position.chunk, " positions: the tiles of other chunks are skipped");
-    if (rule.block_rows != 0) {
-      line("- Block mask of ", rule.block_rows, " x ", rule.block_keys, ", about ",
+      line("- Chunks of ", workload_.rule.chunk, " positions: the tiles of other chunks are skipped");
+    if (workload_.block_rows != 0) {
+      line("- Block mask of ", workload_.block_rows, " x ", workload_.block_keys, ", about ",
            decimal(100 * workload_.block_density), "% true");
     }
+    if (workload_.mask_bytes != 0) line("- V1 fetches the mask a slice at a time, and adds it to the scores");
+    if (workload_.softcap != 0)
+      line("- Softcap: tanh from ", workload_.softcap <= kQuickSoftcap ? "one exponential" : "a continued fraction");
     if (workload_.numbers != Numbers::plain) {
-      line("- ", name_of(workload_.numbers), ": the host stages ", lay_out_scales(workload_, design_).bytes,
-           " bytes of scales; ",
+      line("- ", name_of(workload_.numbers), ": a prepare kernel gathers the scales; ",
            workload_.numbers == Numbers::antiquant ? "V0 widens K and V a tile ahead of C1"
                                                    : "V1 quantizes P, and sums it before that");
     }
-    if (workload_.output == OutputType::mxfp8) line("- The output is quantized to MXFP8 after its division");
-    if (workload_.paged) line("- Paged K and V: a tile takes one copy for each page of ", workload_.kv_tokens, " keys");
-    if (workload_.layout == Layout::thd) line("- Packed batch: each sequence has only the tasks that its length needs");
+    if (workload_.output >= OutputType::mxfp8)
+      line("- The output is quantized to ", workload_.output == OutputType::int8 ? "INT8" : "MXFP8",
+           " after its division");
+    if (workload_.paged())
+      line("- Paged K and V: a tile takes one copy for each page of ", workload_.kv_tokens, " keys");
+    if (workload_.packed) line("- Packed batch: each core finds a task's sequence by bisection");
   }
 
   void buffers() {
@@ -212,13 +223,18 @@ class Report {
 
   void checklist() {
     section("Checklist");
-    table({"id", "check", "result", "evidence"});
-    for (const Check& check : run_checklist(plan_, limits_)) {
-      row(check.id, check.title, check.ok ? "ok" : "**FAILED**", evidence(check));
+    table({"id", "check", "result", "basis", "evidence"});
+    for (const Check& check : run_checklist(plan_, limits_, evidence_)) {
+      row(check.id, check.title,
+          !check.ok           ? "**FAILED**"
+          : check.needs_run() ? "open"
+                              : "ok",
+          check.basis_text(), check.detail);
     }
   }
 
   const KernelPlan& plan_;
+  const Evidence& evidence_;
   const Chip& chip_;
   const Workload& workload_;
   const Design& design_;
@@ -229,9 +245,9 @@ class Report {
 
 }  // namespace
 
-std::string design_report(const KernelPlan& plan) { return Report(plan).write(); }
+std::string design_report(const KernelPlan& plan, const Evidence& evidence) { return Report(plan, evidence).write(); }
 
-JsonObject to_json(const KernelPlan& plan) {
+JsonObject to_json(const KernelPlan& plan, const Evidence& evidence) {
   JsonObject json;
   json.add("version", 1).add("target", target_of(plan.chip)).add("kernel", kernel_name(plan));
   for (const Decision& decision : kDecisions) {
@@ -247,9 +263,9 @@ JsonObject to_json(const KernelPlan& plan) {
   JsonObject bounds;
   for (const Limit& limit : limits) bounds.add(limit.decision.name, limit.reason);
   std::vector<JsonObject> checks;
-  for (const Check& check : run_checklist(plan, limits)) {
-    checks.emplace_back().add("id", check.id).add("ok", check.ok).add("needs_run", *check.needs_run != 0);
-    checks.back().add("detail", concat(check.title, ": ", evidence(check)));
+  for (const Check& check : run_checklist(plan, limits, evidence)) {
+    checks.emplace_back().add("id", check.id).add("ok", check.ok).add("needs_run", check.needs_run());
+    checks.back().add("basis", check.basis_text()).add("detail", concat(check.title, ": ", check.detail));
   }
   json.add("m_eff", plan.design.m_eff()).add("tasks", plan.tiling.tasks).add("workspace_bytes", plan.workspace_bytes());
   json.add("regime", plan.roofline.regime()).add("estimated_us", plan.roofline.estimated_us());

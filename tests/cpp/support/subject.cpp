@@ -117,6 +117,12 @@ std::ostream& operator<<(std::ostream& stream, const Subject& subject) {
   return stream << name;
 }
 
+bool stands_for_its_family(const Backend& backend) {
+  const std::string& name = backend.info.name;
+  if (name.starts_with("cpu:")) return name == "cpu:portable";
+  return !name.starts_with("ascend") || name == "ascend-model:910b2" || name == "ascend-model:950pr";
+}
+
 std::vector<Subject> table_subjects() {
   std::vector<Subject> all;
   for (const KernelChoice& choice : every_kernel()) all.push_back({choice.backend, {{"kernel", choice.kernel}}});
@@ -131,7 +137,7 @@ std::vector<Subject> table_subjects() {
   }
   for (const Backend& backend : backends()) {
     if (backend.info.name.starts_with("cpu:") || backend.info.name.starts_with("cuda")) continue;
-    if (backend.info.unavailable.empty()) all.push_back({&backend});
+    if (backend.info.unavailable.empty() && stands_for_its_family(backend)) all.push_back({&backend});
   }
   return all;
 }

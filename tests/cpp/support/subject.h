@@ -32,6 +32,9 @@ struct Subject {
   friend std::ostream& operator<<(std::ostream& stream, const Subject& subject);
 };
 
+/// The CPU's paths refuse alike, and so do the Ascend chips of one generation, which also share their kernels.
+bool stands_for_its_family(const Backend& backend);
+
 /// Both kernels of each CPU path, the bfloat16 kernels, then every other entry of the kernel table that runs on host
 /// memory here.
 std::vector<Subject> table_subjects();

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fourstroke as fs
-from fourstroke._tools.cli import bench, exec, info, plan, run, selftest, simulate
+from fourstroke._tools.cli import bench, exec, export, info, plan, run, selftest, simulate
 from fourstroke._tools.cli.output import printable
 
 #: A command is a module of its name, with a docstring for --help, add_arguments(parser) and execute(args) -> exit code.
@@ -17,6 +17,7 @@ COMMANDS = (
     exec,
     plan,
     simulate,
+    export,
     bench,
     selftest,
     info,

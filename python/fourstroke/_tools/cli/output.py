@@ -42,7 +42,7 @@ def duration(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
+def unwinding_on_signals() -> Iterator[None]:
     """Left alone, these signals end the process without running any `finally`."""
     known = [signal.SIGTERM] if sys.platform == "win32" else [signal.SIGTERM, signal.SIGHUP]
     fatal = [number for number in known if signal.getsignal(number) is signal.SIG_DFL]
@@ -56,5 +56,5 @@ def _unwinding_on_signals() -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """_files.replacing(), whose scratch file also goes if the command is terminated."""
-    with _unwinding_on_signals(), _files.replacing(path) as scratch:
+    with unwinding_on_signals(), _files.replacing(path) as scratch:
         yield scratch

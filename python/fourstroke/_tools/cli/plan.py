@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 import fourstroke as fs
-from fourstroke import _core
+from fourstroke import ascend
 from fourstroke._tools.cli import shape, spellings, variants
 from fourstroke._tools.cli.output import print_notes
 
@@ -24,7 +24,7 @@ def execute(args: argparse.Namespace) -> int:
     plan = fs.plan(*operands, target=args.target, overrides=overrides, **options)
     decisions, report = plan.to_dict(), plan.report().rstrip()
     if args.tune:
-        decisions["tuning"] = json.loads(_core.tune(*operands, args.target, overrides, options))
+        decisions["tuning"] = ascend.tune(*operands, target=args.target, overrides=overrides, **options)
         report += "\n\n" + _tuning_report(decisions["tuning"])
     print(json.dumps(decisions, indent=2) if args.json else report)
     print_notes(notes, beside_json=args.json)

@@ -1,12 +1,13 @@
 """Run an Ascend plan's kernel on a model of the AI core: find its hazards, check its values, estimate its time."""
 
 import argparse
+import collections
 import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
-from fourstroke import _core
+from fourstroke import ascend
 from fourstroke._tools.cli import shape, spellings, timeline, variants
 from fourstroke._tools.cli.output import print_notes, print_table, replacing
 
@@ -36,11 +37,18 @@ def execute(args: argparse.Namespace) -> int:
     writers = [(path, write) for path, write in ((args.trace, timeline.trace), (args.plot, timeline.plot)) if path]
     with contextlib.ExitStack() as stack:
         files = [(stack.enter_context(replacing(path)), write) for path, write in writers]
-        overrides = dict(args.overrides)
-        outcome = json.loads(_core.simulate(*operands, args.target, overrides, options, args.values, bool(files)))
+        outcome = ascend.simulate(
+            *operands,
+            target=args.target,
+            overrides=dict(args.overrides),
+            values=args.values,
+            timeline=bool(files),
+            **options,
+        )
         for file, write in files:
             write(outcome, file)
     outcome.pop("timeline", None)
+    del outcome["report"]
     if args.json:
         print(json.dumps(outcome, indent=2))
     else:
@@ -67,10 +75,17 @@ def _summary(outcome: dict[str, Any]) -> str:
         f"executed:   {outcome['instructions']} instructions,"
         f" {outcome['barriers']} full barriers of {outcome['planned_barriers']} planned",
         f"values:     {values}",
+        f"checklist:  {_checklist(plan['checks'])}",
         f"hazards:    {len(hazards) or 'none'}",
     ]
     lines += ["  {kind} at {source} ({core}, {pipe}, {buffer}): {message}".format_map(hazard) for hazard in hazards]
     return "\n".join(lines)
+
+
+def _checklist(checks: list[dict[str, Any]]) -> str:
+    bases = collections.Counter(check["basis"] for check in checks if check["ok"])
+    failed = [f"{check['id']} FAILED" for check in checks if not check["ok"]]
+    return ", ".join([*(f"{count} {basis}" for basis, count in sorted(bases.items())), *failed])
 
 
 def _pipe_row(pipe: dict[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The flags of plan and simulate that need made-up arrays: a page table, a block mask, codes and scales."""
+"""The flags of plan, simulate and export that need made-up arrays: a page table, a block mask, codes and scales."""
 
 import argparse
 import dataclasses
@@ -27,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=_FORMATS,
         help="mxfp8 and int8: q, k and v; the others: a plain q over k and v in that format, for antiquant in int8",
     )
-    variants.add_argument("--out-format", type=spellings.format, choices=("mxfp8",), help="quantize the result")
+    variants.add_argument("--out-format", type=spellings.format, choices=("mxfp8", "int8"), help="quantize the result")
+    variants.add_argument(
+        "--rope-dim", type=spellings.count, metavar="N", help="N more columns of q and k, in tensors of their own"
+    )
+    variants.add_argument("--sinks", action="store_true", help="each head has a sink")
     variants.add_argument(
         "--page-size", type=spellings.count, metavar="N", help="K and V lie in shuffled pages of N keys"
     )
@@ -62,6 +66,13 @@ def read_problem(args: argparse.Namespace) -> tuple[tuple[Any, Any, Any], dict[s
         _check_entries("--block-size", rows * keys)
         options["block_mask"] = rng.random((rows, keys), np.float32) < args.block_mask
         options["block_size"] = (args.block_size, args.block_size)
+    if args.rope_dim is not None:
+        _check_entries("--rope-dim", args.rope_dim)
+        for name, rows in (("q_rope", q), ("k_rope", k)):
+            options[name] = placeholder((*rows.shape[:-1], args.rope_dim), sizes.dtype)
+    if args.sinks:
+        _check_entries("--sinks", sizes.heads)
+        options["sinks"] = rng.standard_normal(sizes.heads, np.float32)
     if args.out_format:
         options["out_format"] = args.out_format
     if not args.quantize:

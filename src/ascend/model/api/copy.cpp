@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "ascend/model/recorder.h"
+#include "ascend/model/call.h"
 
 namespace fourstroke::ascend::model {
 namespace {
@@ -13,83 +13,139 @@ Extent blocks(uint64_t length, uint64_t count, uint64_t gap) {
   return {length * kBlock, count, (length + gap) * kBlock};
 }
 
-void copy_rows(Call& call, Memory to, const Address& target, const Extent& written, Memory from, const Address& source,
-               const Extent& read) {
-  const uint8_t* in = call.operand(Use::read, from, source, read);
-  uint8_t* out = call.operand(Use::write, to, target, written);
-  call.require(call.core() != kCube, HazardKind::unsupported, "touches UB, which the cube core lacks");
-  call.require_between("blockCount", read.count, 1, 4095);
-  call.issue([=] {
-    for (uint64_t row = 0; row < read.count; ++row) {
-      std::memset(out + row * written.stride + read.bytes, in[row * read.stride], written.bytes - read.bytes);
-      std::memcpy(out + row * written.stride, in + row * read.stride, read.bytes);
-    }
-  });
+void fill_with(uint8_t* target, uint64_t bytes, const void* element, uint64_t element_bytes) {
+  for (uint64_t done = 0; done < bytes; done += element_bytes) std::memcpy(target + done, element, element_bytes);
 }
+
+void add_to(uint8_t* target, const uint8_t* source, uint64_t bytes, Type type) {
+  std::vector<double> sums(bytes / bytes_of(type)), terms(sums.size());
+  widen(type, target, sums.data(), sums.size());
+  widen(type, source, terms.data(), sums.size());
+  std::transform(sums.begin(), sums.end(), terms.begin(), sums.begin(), std::plus<>());
+  narrow(type, sums.data(), target, sums.size());
+}
+
+/// A copy between two memories, on the pipe that joins them.
+class Copy : public Call {
+ public:
+  Copy(const char* name, const Address& target, const Address& source, Site site)
+      : Call(name, pipe_between(memory_of(source), memory_of(target)), site), target_(target), source_(source) {
+    const Memory from = memory_of(source), to = memory_of(target);
+    about(target);
+    require_modelled(from <= Memory::gm || from == Memory::ub, "a source in L1 or L0");
+    require(to == Memory::gm || to == Memory::l1 || to == Memory::ub, HazardKind::unsupported, "cannot write ", name_of(to));
+    require(from != to || from == Memory::ub || !target.storage || !source.storage, HazardKind::unsupported, "cannot copy from GM to GM");
+    if (from == Memory::ub && to == Memory::l1) require_950("the path from UB to L1");
+    if (from == Memory::ub || to == Memory::ub) require(core().index != kCube, HazardKind::unsupported, "touches UB, which the cube core lacks");
+    if (from == Memory::gm && to == Memory::l1) require(core().index == kCube, HazardKind::unsupported, "loads L1, which only the cube core can");
+  }
+
+  /// Each row goes `padding.left` elements into its place, and the padding fills the rest of that.
+  void rows(const Extent& written, const Extent& read, const Padding& padding = {}, uint64_t size = 1) {
+    if (read.count == 0 || read.bytes == 0) return;
+    const std::optional<Type> adds = memory_of(target_) == Memory::gm ? core().modes.atomic_add : std::nullopt;
+    const uint8_t* in = operand(Use::read, memory_of(source_), source_, read);
+    uint8_t* out = operand(adds ? Use::atomic : Use::write, memory_of(target_), target_, written);
+    require_between("blockCount", read.count, 1, 4095);
+    if (instruction().pipe == Pipe::vector) takes(std::ceil(1.0 * read.bytes * read.count / 256), kVectorStartCycles);
+    issue([=] {
+      const uint64_t poison = ~uint64_t{0};
+      const bool pads = padding.left + padding.right != 0;
+      for (uint64_t row = 0; row < read.count; ++row) {
+        const uint8_t* from = in + row * read.stride;
+        uint8_t* to = out + row * written.stride;
+        if (adds) {
+          add_to(to, from, read.bytes, *adds);
+          continue;
+        }
+        const void* filler = !pads ? static_cast<const void*>(from) : padding.has_value ? &padding.value : &poison;
+        fill_with(to, padding.left * size, filler, size);
+        const uint64_t end = padding.left * size + read.bytes;
+        fill_with(to + end, written.bytes - end, filler, size);
+        std::memmove(to + padding.left * size, from, read.bytes);
+      }
+    });
+  }
+
+ private:
+  static Pipe pipe_between(Memory from, Memory to) {
+    return from == Memory::gm ? Pipe::mte2 : to == Memory::ub ? Pipe::vector : Pipe::mte3;
+  }
+
+  Address target_, source_;
+};
 
 }  // namespace
 
-void copy_blocks(Memory to, const Address& target, Memory from, const Address& source,
-                 const AscendC::DataCopyParams& params, Site site) {
-  Call call("DataCopy", from == Memory::gm ? Pipe::mte2 : Pipe::mte3, site);
-  call.about(target);
-  if (to == Memory::l1) call.require_direct_paths("the path from UB to L1");
-  copy_rows(call, to, target, blocks(params.blockLen, params.blockCount, params.dstGap), from, source,
-            blocks(params.blockLen, params.blockCount, params.srcGap));
+void copy_blocks(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Site site) {
+  Copy("DataCopy", target, source, site)
+      .rows(blocks(params.blockLen, params.blockCount, params.dstStride),
+            blocks(params.blockLen, params.blockCount, params.srcStride));
 }
 
-void copy_bytes_out(const Address& target, const Address& source, const AscendC::DataCopyExtParams& params,
-                    uint32_t element_bytes, Site site) {
-  Call call("DataCopyPad", Pipe::mte3, site);
-  call.about(target);
-  const uint64_t length = params.blockLen;
-  call.require(length % element_bytes == 0, HazardKind::misaligned, "has a blockLen that cuts an element");
-  const uint64_t source_blocks = (length + kBlock - 1) / kBlock + params.srcStride;
-  copy_rows(call, Memory::gm, target, {length, params.blockCount, length + params.dstStride}, Memory::ub, source,
-            {length, params.blockCount, source_blocks * kBlock});
+void copy_count(const Address& target, const Address& source, uint64_t bytes, Site site) {
+  Copy copy("DataCopy", target, source, site);
+  copy.require(bytes % kBlock == 0, HazardKind::misaligned, "moves ", bytes,
+               " bytes, which a chip rounds down to a multiple of 32; DataCopyPad moves any number");
+  copy.rows({bytes}, {bytes});
 }
 
-void copy_bytes_in(const Address& target, const Address& source, const AscendC::DataCopyExtParams& params, Site site) {
-  Call call("DataCopyPad", Pipe::mte2, site);
-  const uint64_t length = params.blockLen;
-  copy_rows(call, Memory::ub, target, blocks((length + kBlock - 1) / kBlock, params.blockCount, params.dstStride),
-            Memory::gm, source, {length, params.blockCount, length + params.srcStride});
+void copy_bytes(const Address& target, const Address& source, const AscendC::DataCopyExtParams& params,
+                const Padding& padding, uint32_t element_bytes, Site site) {
+  Copy copy("DataCopyPad", target, source, site);
+  const uint64_t length = params.blockLen, count = params.blockCount;
+  const uint64_t in_ub = (length + uint64_t{padding.left + padding.right} * element_bytes + kBlock - 1) / kBlock;
+  copy.require(length % element_bytes == 0, HazardKind::misaligned, "has a blockLen that cuts an element");
+  copy.require_between("the bytes of its padding", uint64_t{std::max(padding.left, padding.right)} * element_bytes, 0, kBlock);
+  if (memory_of(target) == Memory::gm) {
+    copy.rows({length, count, length + params.dstStride}, {length, count, (in_ub + params.srcStride) * kBlock});
+  } else {
+    copy.rows(blocks(in_ub, count, params.dstStride), {length, count, length + params.srcStride}, padding, element_bytes);
+  }
 }
 
 void copy_to_nz(const Address& target, const Address& source, const AscendC::Nd2NzParams& params,
                 uint32_t element_bytes, Site site) {
-  Call call("DataCopy", Pipe::mte2, site);
   const Extent rows{uint64_t{params.dValue} * element_bytes, params.nValue, uint64_t{params.srcDValue} * element_bytes};
   const Extent strips{rows.count * kBlock, (rows.bytes + kBlock - 1) / kBlock, params.dstNzC0Stride * kBlock};
-  const uint8_t* in = call.operand(Use::read, Memory::gm, source, rows);
-  uint8_t* out = call.operand(Use::write, Memory::l1, target, strips);
-  call.require(call.core() == kCube, HazardKind::unsupported, "loads L1, which only the cube core can");
-  call.require(params.ndNum == 1 && params.dstNzNStride == 1, HazardKind::unsupported,
-               "is modelled for ndNum = dstNzNStride = 1 only");
-  call.require_between("nValue", params.nValue, 1, 16384);
-  call.require_between("srcDValue", params.srcDValue, 1, 65535);
-  call.require_between("dstNzC0Stride", params.dstNzC0Stride, 1, 16384);
-  call.issue([=] {
-    for (uint64_t strip = 0; strip < strips.count; ++strip) {
-      uint8_t* first = out + strip * strips.stride;
-      const uint64_t bytes = std::min(kBlock, rows.bytes - strip * kBlock);
-      std::memset(first, 0, strips.bytes);
-      for (uint64_t row = 0; row < rows.count; ++row) {
-        std::memcpy(first + row * kBlock, in + row * rows.stride + strip * kBlock, bytes);
+  for (uint64_t matrix = 0; matrix < params.ndNum && rows.bytes * rows.count != 0; ++matrix) {
+    Copy copy("DataCopy", target, source, site);
+    copy.require_modelled(params.dstNzNStride <= 1 && memory_of(target) != Memory::ub, "dstNzNStride above 1, or into UB");
+    const uint8_t* in = copy.operand(Use::read, Memory::gm, source.plus(matrix * params.srcNdMatrixStride * element_bytes), rows);
+    uint8_t* out = copy.operand(Use::write, Memory::l1, target.plus(matrix * params.dstNzMatrixStride * element_bytes), strips);
+    copy.require_between("nValue", params.nValue, 1, 16384);
+    copy.require_between("srcDValue", params.srcDValue, 1, 65535);
+    copy.require_between("dstNzC0Stride", params.dstNzC0Stride, 1, 16384);
+    copy.require_between("dstNzNStride", params.dstNzNStride, 1, 16384);
+    copy.issue([=] {
+      for (uint64_t strip = 0; strip < strips.count; ++strip) {
+        uint8_t* first = out + strip * strips.stride;
+        const uint64_t bytes = std::min(kBlock, rows.bytes - strip * kBlock);
+        std::memset(first, 0, strips.bytes);
+        for (uint64_t row = 0; row < rows.count; ++row) {
+          std::memcpy(first + row * kBlock, in + row * rows.stride + strip * kBlock, bytes);
+        }
       }
-    }
+    });
+  }
+}
+
+void fill_cube_memory(const Address& target, const AscendC::InitConstValueParams<uint64_t>& params,
+                      uint32_t element_bytes, Site site) {
+  Call call("InitConstValue", Pipe::mte2, site);
+  const Extent extent = blocks(params.blockNum, params.repeatTimes, params.dstGap);
+  if (extent.bytes * extent.count == 0) return;
+  call.require_modelled(memory_of(target) != Memory::l0a && memory_of(target) != Memory::l0b, "a target in L0");
+  uint8_t* out = call.operand(Use::by_product, Memory::l1, target, extent);
+  call.require(call.core().index == kCube, HazardKind::unsupported, "fills L1, which only the cube core can");
+  call.issue([=] {
+    for (uint64_t run = 0; run < extent.count; ++run)
+      fill_with(out + run * extent.stride, extent.bytes, &params.initValue, element_bytes);
   });
+}
+
+void set_atomic_add(Type type) {
+  Core::current().modes.atomic_add = type == Type::other ? std::nullopt : std::optional(type);
 }
 
 }  // namespace fourstroke::ascend::model
-
-void AscendC::Fill(const LocalTensor<uint16_t>& dst, const InitConstValueParams<uint16_t>& params, Site site) {
-  model::Call call("Fill", model::Pipe::mte2, site);
-  const model::Extent extent = model::blocks(params.blockNum, params.repeatTimes, params.dstGap);
-  auto* out = call.operand<uint16_t>(model::Use::write, Memory::l1, address_of(dst), extent);
-  call.require(call.core() == model::kCube, model::HazardKind::unsupported, "fills L1, which only the cube core can");
-  call.issue([=, value = params.initValue] {
-    for (uint64_t run = 0; run < extent.count; ++run)
-      std::fill_n(out + run * extent.stride / 2, extent.bytes / 2, value);
-  });
-}

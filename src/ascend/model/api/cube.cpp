@@ -2,7 +2,8 @@
 
 #include <cstring>
 
-#include "ascend/model/recorder.h"
+#include "ascend/model/api/arch3510.h"
+#include "ascend/model/call.h"
 #include "core/formats.h"
 
 namespace fourstroke::ascend::model {
@@ -25,14 +26,12 @@ void transpose_square(uint8_t* target, const uint8_t* source, uint64_t size) {
   }
 }
 
+Memory operand_buffer(const Address& target) { return memory_of(target) == Memory::l0b ? Memory::l0b : Memory::l0a; }
+
 /// The MX scales of an operand in L0 lie in a buffer of their own, at a sixteenth of its address.
 Address scales_of(const Address& operand) {
-  Storage& storage = Recorder::current().device.mx_scales(operand.storage->memory);
+  Storage& storage = Core::current().group.mx_scales(operand_buffer(operand));
   return {&storage, operand.offset / 16, storage.size};
-}
-
-Memory operand_buffer(const Address& target) {
-  return target.storage->memory == Memory::l0b ? Memory::l0b : Memory::l0a;
 }
 
 /// One side of a product in L0: `outer` rows or columns of the result by `depth`, in fractals of 16 by one block.
@@ -51,8 +50,9 @@ struct Side {
       for (uint64_t index = 0; index < strips; ++index) {
         const uint64_t fractal = by_strips ? index * fractals(outer) + row / kSide : row / kSide * strips + index;
         float* target = &matrix[row * depth + index * strip];
-        widen(type, data + fractal * kFractalBytes + row % kSide * kBlockBytes, target,
-              std::min(strip, depth - index * strip));
+        std::array<double, kBlockBytes> exact{};
+        widen(type, data + fractal * kFractalBytes + row % kSide * kBlockBytes, exact.data(), strip);
+        std::copy_n(exact.begin(), std::min(strip, depth - index * strip), target);
         if (scales == nullptr) continue;
         const uint8_t code = scales[(row / kSide * strips / 2 + index / 2) * kBlockBytes + row % kSide * 2 + index % 2];
         for (uint64_t lane = 0; lane < strip; ++lane) target[lane] *= e8m0_to_float(code);
@@ -73,7 +73,7 @@ void product(Sum* c, const Side& a, const Side& b, const AscendC::MmadParams& pa
     for (uint64_t i = 0; i < terms.size(); ++i) terms[i] = static_cast<Sum>(right[(strip + i % kSide) * k + i / kSide]);
     for (uint64_t row = 0; row < a.outer; ++row, c += kSide) {
       std::array<Sum, kSide> sums{};
-      if (!params.cmatrixInitVal) std::copy_n(c, kSide, sums.begin());
+      if (!params.cmatrixInitVal || params.isBias) std::copy_n(c, kSide, sums.begin());
       for (uint64_t inner = 0; inner < k; ++inner) {
         const auto factor = static_cast<Sum>(left[row * k + inner]);
         for (uint64_t lane = 0; lane < kSide; ++lane) sums[lane] += factor * terms[inner * kSide + lane];
@@ -83,74 +83,96 @@ void product(Sum* c, const Side& a, const Side& b, const AscendC::MmadParams& pa
   }
 }
 
-const float* read_result(Call& call, const Address& source, const FixpipeShape& shape) {
-  const Extent strips{shape.mSize * kSide * 4, fractals(shape.nSize), shape.srcStride * kSide * 4};
-  const auto* first = call.operand<float>(Use::read, Memory::l0c, source, strips);
-  call.require_between("nSize", shape.nSize, 1, 4095);
-  call.require(shape.nSize % kSide == 0, HazardKind::misaligned, "has nSize = ", shape.nSize, ", not a multiple of 16");
-  return first;
-}
+/// Fixpipe's way from L0C, in the NZ layout, to rows.
+struct Outflow {
+  Outflow(Call& call, const Address& source, Type from_type, Type to_type, const FixpipeShape& given)
+      : from(from_type), to(to_type), shape(given) {
+    const Extent strips{shape.mSize * kSide * 4, fractals(shape.nSize), shape.srcStride * kSide * 4};
+    first = call.operand(Use::read, Memory::l0c, source, strips);
+    const QuantMode_t needed = to == from ? NoQuant : to == Type::float16 ? F322F16 : F322BF16;
+    call.require_modelled(to == from || (from == Type::float32 && (to == Type::float16 || to == Type::bfloat16)), "quantization");
+    call.require_modelled(shape.unitFlag == 0 && !call.core().modes.atomic_add, "unitFlag or SetAtomicAdd");
+    call.require(shape.quantPre == needed, HazardKind::bad_parameter, "has a quantPre that does not fit its types");
+    call.require_between("nSize", shape.nSize, 1, 4095);
+  }
 
-Extent result_rows(const FixpipeShape& shape, uint64_t rows) {
-  return {uint64_t{4} * shape.nSize, rows, uint64_t{4} * shape.dstStride};
-}
+  [[nodiscard]] Extent rows(uint64_t count) const {
+    return {bytes_of(to) * shape.nSize, count, bytes_of(to) * shape.dstStride};
+  }
 
-void nz_to_rows(uint8_t* target, const float* source, const FixpipeShape& shape, uint64_t rows) {
-  for (uint64_t row = 0; row < rows; ++row) {
-    for (uint64_t column = 0; column < shape.nSize; column += kSide) {
-      std::memcpy(target + 4 * (row * shape.dstStride + column), source + column * shape.srcStride + row * kSide,
-                  4 * kSide);
+  void write(uint8_t* target, uint64_t first_row, uint64_t count) const {
+    std::array<double, kSide> values{};
+    for (uint64_t row = 0; row < count; ++row) {
+      for (uint64_t column = 0; column < shape.nSize; column += kSide) {
+        widen(from, first + 4 * (column * shape.srcStride + (first_row + row) * kSide), values.data(), kSide);
+        for (double& value : values) value = shape.reluEn && value < 0 ? 0 : value;
+        narrow(to, values.data(), target + bytes_of(to) * (row * shape.dstStride + column), std::min(kSide, shape.nSize - column));
+      }
     }
   }
-}
+
+  Type from, to;
+  FixpipeShape shape;
+  const uint8_t* first;
+};
 
 }  // namespace
 
 void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Type type,
                Site site) {
   Call call("LoadData", Pipe::mte1, site);
-  const uint64_t count = params.repeatTimes;
-  const uint64_t stride = params.srcStride * kFractalBytes;
-  const uint8_t* in = call.operand(Use::read, Memory::l1, source, {kFractalBytes, count, stride});
-  uint8_t* out = call.operand(Use::write, operand_buffer(target), target, {count * kFractalBytes});
+  if (params.repeatTimes == 0) return;
+  call.require_modelled(params.addrMode == 0, "addrMode");
+  call.require_modelled(!call.on_950() || params.startIndex + params.dstGap == 0,
+                        "startIndex or dstGap on the 950, where they mean something else: use LoadData2DParamsV2");
+  const Extent read{kFractalBytes, params.repeatTimes, params.srcStride * kFractalBytes, params.startIndex * kFractalBytes};
+  const Extent written{kFractalBytes, params.repeatTimes, (params.dstGap + 1) * kFractalBytes};
+  const uint8_t* in = call.operand(Use::read, Memory::l1, source, read);
+  uint8_t* out = call.operand(Use::write, operand_buffer(target), target, written);
   call.require(!params.ifTranspose || bytes_of(type) == 2, HazardKind::bad_parameter, "transposes 16-bit types only");
   call.issue([=] {
-    for (uint64_t i = 0; i < count; ++i) {
+    for (uint64_t i = 0; i < read.count; ++i) {
       if (params.ifTranspose) {
-        transpose_square(out + i * kFractalBytes, in + i * stride, 2);
+        transpose_square(out + i * written.stride, in + i * read.stride, 2);
       } else {
-        std::memcpy(out + i * kFractalBytes, in + i * stride, kFractalBytes);
+        std::memcpy(out + i * written.stride, in + i * read.stride, kFractalBytes);
       }
     }
   });
 }
 
 void load_squares(const Address& target, const Address& source, const AscendC::LoadData2dTransposeParams& params,
-                  Site site) {
+                  Type type, Site site) {
   Call call("LoadDataWithTranspose", Pipe::mte1, site);
-  const Extent read{2 * kFractalBytes, params.repeatTimes, params.srcStride * (2 * kFractalBytes)};
-  const Extent written{2 * kFractalBytes, params.repeatTimes, (params.dstGap + 1) * kFractalBytes};
+  if (params.repeatTimes == 0) return;
+  const uint64_t size = bytes_of(type);
+  call.require_modelled(size == 2 || (size == 1 && params.dstFracGap == 0), "32-bit types or dstFracGap");
+  const uint64_t square = 2 * kFractalBytes / size;
+  const Extent read{square, params.repeatTimes, params.srcStride * square, params.startIndex * square};
+  const Extent written{square, params.repeatTimes, (params.dstGap + 1) * kFractalBytes};
   const uint8_t* in = call.operand(Use::read, Memory::l1, source, read);
-  uint8_t* out = call.operand(Use::write, operand_buffer(target), target, written);
+  uint8_t* out = call.operand(Use::write, call.on_950() ? Memory::l0b : operand_buffer(target), target, written);
   call.issue([=] {
-    for (uint64_t i = 0; i < read.count; ++i) transpose_square(out + i * written.stride, in + i * read.stride, 1);
+    for (uint64_t i = 0; i < read.count; ++i) transpose_square(out + i * written.stride, in + i * read.stride, size);
   });
 }
 
 void load_matrix(const Address& target, const Address& source, const AscendC::LoadData2DParamsV2& params, Type type,
-                 const std::optional<MxScales>& scales, Site site) {
+                 const MxScales* scales, Site site) {
   Call call("LoadData", Pipe::mte1, site);
   const uint64_t size = bytes_of(type);
+  call.require_modelled(params.srcStride >= 0 && (!params.ifTranspose || size < 4), "a negative stride, or to transpose 32 bits");
   const uint64_t square = 2 * kFractalBytes / size;
-  const Extent read{params.mStep * kFractalBytes, params.kStep, params.srcStride * kFractalBytes};
+  const Extent read{params.mStep * kFractalBytes, params.kStep, params.srcStride * kFractalBytes,
+                    (uint64_t{params.kStartPosition} * params.srcStride + params.mStartPosition) * kFractalBytes};
   const Extent written{params.ifTranspose ? read.count * square : read.bytes,
                        params.ifTranspose ? read.bytes / square : read.count, params.dstStride * kFractalBytes};
   const uint8_t* in = call.operand(Use::read, Memory::l1, source, read);
   const uint8_t* scales_in = nullptr;
   uint8_t* scales_out = nullptr;
-  const AscendC::LoadData2DMxParams mx = scales ? scales->params : AscendC::LoadData2DMxParams();
+  const AscendC::LoadData2DMxParams mx = scales != nullptr ? scales->params : AscendC::LoadData2DMxParams();
   const uint64_t line = uint64_t{mx.yStep} * kBlockBytes;
-  if (scales) {
+  if (scales != nullptr) {
     const uint64_t skipped = (uint64_t{mx.xStartPosition} * mx.srcStride + mx.yStartPosition) * kBlockBytes;
     scales_in = call.operand(Use::read, Memory::l1, scales->source,
                              {line, mx.xStep, uint64_t{mx.srcStride} * kBlockBytes, skipped});
@@ -158,11 +180,13 @@ void load_matrix(const Address& target, const Address& source, const AscendC::Lo
         call.operand(Use::write, Memory::l1, scales_of(target), {line, mx.xStep, uint64_t{mx.dstStride} * kBlockBytes});
   }
   uint8_t* out = call.operand(Use::write, operand_buffer(target), target, written);
-  call.require_direct_paths("LoadData2DParamsV2");
+  call.require_950("LoadData2DParamsV2");
   call.require_between("mStep", params.mStep, 1, 255);
   call.require_between("kStep", params.kStep, 1, 255);
   call.require(!params.ifTranspose || read.bytes % square == 0, HazardKind::bad_parameter,
                "needs an even mStep to transpose bytes");
+  const double rate = operand_buffer(target) == Memory::l0a ? kL0aBytesPerCycle : call.chip().costs().l0b_bytes_per_cycle;
+  call.takes(static_cast<double>(read.bytes * read.count) / rate + static_cast<double>(line * mx.xStep) / kMxScaleBytesPerCycle);
   call.issue([=] {
     for (uint64_t strip = 0; strip < read.count; ++strip) {
       if (!params.ifTranspose) std::memcpy(out + strip * written.stride, in + strip * read.stride, read.bytes);
@@ -176,10 +200,16 @@ void load_matrix(const Address& target, const Address& source, const AscendC::Lo
   });
 }
 
-void multiply(const Address& result, const Address& left, const Address& right, const AscendC::MmadParams& params,
+void multiply(const Address& result, Type sums, const Address& left, const Address& right, const AscendC::MmadParams& params,
               Type type, Site site) {
   const bool mx = type == Type::e4m3;
   Call call(mx ? "MmadMx" : "Mmad", Pipe::matrix, site);
+  if (params.m == 0 || params.n == 0 || params.k == 0) return;
+  call.require_modelled(params.m > 1 && !params.cmatrixSource && params.unitFlag == 0, "m = 1, a bias or unitFlag");
+  const bool floats = mx || type == Type::float16 || type == Type::bfloat16 || type == Type::float32;
+  call.require(floats ? sums == Type::float32 : type == Type::int8 && sums == Type::int32, HazardKind::unsupported,
+               "takes floats into float, or int8 into int32");
+  const bool adds = !params.cmatrixInitVal || params.isBias;
   const uint64_t m = fractals(params.m);
   const uint64_t n = fractals(params.n);
   const uint64_t k = (params.k * bytes_of(type) + kBlockBytes - 1) / kBlockBytes;
@@ -190,18 +220,18 @@ void multiply(const Address& result, const Address& left, const Address& right, 
     return Side{data, call.operand(Use::read, Memory::l1, scales_of(address), {outer * k * kSide}), outer * kSide,
                 by_strips};
   };
-  if (mx) call.require_direct_paths("MX products");
+  if (mx) call.require_950("MX products");
   call.require(!mx || params.k % kMxPair == 0, HazardKind::bad_parameter, "has k = ", params.k,
                ", not a multiple of 64");
-  const Side a = operand(Memory::l0a, left, m, call.chip().generation == Generation::a5);
+  const Side a = operand(Memory::l0a, left, m, call.on_950());
   const Side b = operand(Memory::l0b, right, n, true);
-  if (!params.cmatrixInitVal) call.operand(Use::read, Memory::l0c, result, {m * n * kArea * 4});
+  if (adds) call.operand(Use::read, Memory::l0c, result, {m * n * kArea * 4});
   uint8_t* c = call.operand(Use::write, Memory::l0c, result, {m * n * kArea * 4});
   call.require(result.offset % 1024 == 0, HazardKind::misaligned, "needs its result at a multiple of 1024 bytes");
-  call.require_between("m", params.m, 2, 4095);  // One row would be read in another layout.
+  call.require_between("m", params.m, 1, 4095);
   call.require_between("n", params.n, 1, 4095);
   call.require_between("k", params.k, 1, 4095);
-  call.takes({static_cast<double>(m * n * k)});
+  call.takes(kCubeStartCycles + static_cast<double>(m * n * k * (type == Type::float32 ? 2 : 1)));
   call.instruction().completes_in_order = (params.m / kSide) * (params.n / kSide) >= 10;
   call.issue([=] {
     if (type == Type::int8) return product(reinterpret_cast<int32_t*>(c), a, b, params, type);
@@ -209,30 +239,36 @@ void multiply(const Address& result, const Address& left, const Address& right, 
   });
 }
 
-void move_to_gm(const Address& target, const Address& source, const FixpipeShape& shape, bool relu, Site site) {
+void move_out(const Address& target, Type to, const Address& source, Type from, const FixpipeShape& shape,
+              bool is_one_row_major_matrix, Site site) {
   Call call("Fixpipe", Pipe::fix, site);
-  const float* in = read_result(call, source, shape);
-  uint8_t* out = call.operand(Use::write, Memory::gm, target, result_rows(shape, shape.mSize));
-  call.require(!relu, HazardKind::unsupported, "is modelled without reluEn only");
-  call.issue([=] { nz_to_rows(out, in, shape, shape.mSize); });
+  call.require_modelled(is_one_row_major_matrix, "the NZ layout or several matrices");
+  const Outflow flow(call, source, from, to, shape);
+  uint8_t* out = call.operand(Use::write, Memory::gm, target, flow.rows(shape.mSize));
+  call.issue([=] { flow.write(out, 0, shape.mSize); });
 }
 
-void move_to_ub(const Address& target, const Address& source, const FixpipeShape& shape, uint8_t dual, bool is_to_ub,
-                Site site) {
+void move_to_ub(const Address& target, Type to, const Address& source, Type from,
+                const AscendC::FixpipeParamsArch3510<>& params, bool is_to_ub, Site site) {
   Call call("Fixpipe", Pipe::fix, site);
-  const float* in = read_result(call, source, shape);
-  const uint64_t rows = shape.mSize / 2;
-  const Address second{&Recorder::current().device.local(Memory::ub, 2), target.offset, target.limit};
-  uint8_t* upper = call.operand(Use::write, Memory::ub, target, result_rows(shape, rows));
-  uint8_t* lower = call.operand(Use::by_product, Memory::ub, second, result_rows(shape, rows));
-  call.require_direct_paths("the path from L0C to UB");
+  call.require_modelled(params.dualDstCtl <= 1 && memory_of(target) != Memory::l1, "dualDstCtl = 2, or a target in L1");
+  const bool halves = params.dualDstCtl == 1;
+  const Outflow flow(call, source, from, to, params);
+  const uint64_t rows = params.mSize / (halves ? 2 : 1);
+  const Address in_second{&call.core().group.local(Memory::ub, 2), target.offset, target.limit};
+  // A vector core that has only padding rows reads none of them.
+  uint8_t* lower = halves ? call.operand(Use::by_product, Memory::ub, in_second, flow.rows(rows)) : nullptr;
+  uint8_t* upper = call.operand(Use::write, Memory::ub, !halves && params.subBlockId ? in_second : target, flow.rows(rows));
+  call.require_950("the path from L0C to UB");
+  call.require(call.launch().cores.kind == KernelKind::mixed_1_2, HazardKind::unsupported, "reaches UB in a __mix__(1, 2) kernel only");
   call.require(is_to_ub, HazardKind::bad_parameter, "lacks isToUB, and would take this address for one in GM");
-  call.require(dual == 1, HazardKind::unsupported, "is modelled for dualDstCtl = 1 only");
-  call.require(shape.mSize % 2 == 0, HazardKind::bad_parameter, "cannot halve mSize = ", shape.mSize);
-  call.require(shape.dstStride % kBlockFloats == 0, HazardKind::misaligned, "has rows that do not start on a block");
+  call.require(!halves || params.mSize % 2 == 0, HazardKind::bad_parameter, "cannot halve mSize = ", params.mSize);
+  call.require(!halves || (to == from && !params.reluEn), HazardKind::bad_parameter, "cannot convert while it halves");
+  call.require(flow.rows(rows).bytes % kBlockBytes == 0 && flow.rows(rows).stride % kBlockBytes == 0, HazardKind::misaligned,
+               "has rows that are not whole blocks");
   call.issue([=] {
-    nz_to_rows(upper, in, shape, rows);
-    nz_to_rows(lower, in + rows * kSide, shape, rows);
+    flow.write(upper, 0, rows);
+    if (halves) flow.write(lower, rows, rows);
   });
 }
 

@@ -5,48 +5,62 @@
 
 // NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
 
+enum QuantMode_t : uint8_t { NoQuant = 0, F322F16 = 1, F322BF16 = 16 };
+
 namespace AscendC {
 
 /// All in fractals of 512 bytes.
 struct LoadData2DParams {
-  uint16_t srcStride = 0;
+  LoadData2DParams() = default;
+  LoadData2DParams(uint16_t start, uint8_t repeats, uint16_t source_stride, uint8_t stream, uint16_t target_gap,
+                   bool transposes, uint8_t address_mode)
+      : startIndex(start),
+        dstGap(target_gap),
+        srcStride(source_stride),
+        ifTranspose(transposes),
+        repeatTimes(repeats),
+        sid(stream),
+        addrMode(address_mode) {}
+
+  uint16_t startIndex = 0, dstGap = 0, srcStride = 0;
   bool ifTranspose = false;
-  uint8_t repeatTimes = 0;
+  uint8_t repeatTimes = 0, sid = 0, addrMode = 0;
 };
 
-/// mStep by kStep fractals. The strides lie between strips.
-struct LoadData2DParamsV2 {
-  uint16_t mStep = 0, kStep = 0;
-  int32_t srcStride = 0;
-  uint16_t dstStride = 0;
-  bool ifTranspose = false;
-};
+using LoadData2dParams = LoadData2DParams;
 
-/// repeatTimes squares of 32 bytes a side. srcStride counts squares, and dstGap fractals after the first of each.
+/// repeatTimes squares. startIndex and srcStride count squares, and the gaps fractals.
 struct LoadData2dTransposeParams {
-  uint8_t repeatTimes = 0;
-  uint16_t srcStride = 0, dstGap = 0;
-};
+  LoadData2dTransposeParams() = default;
+  LoadData2dTransposeParams(uint16_t start, uint8_t repeats, uint16_t source_stride, uint16_t target_gap,
+                            uint16_t fractal_gap)
+      : startIndex(start), repeatTimes(repeats), srcStride(source_stride), dstGap(target_gap), dstFracGap(fractal_gap) {}
 
-/// All in fractals of 16 by 2 scales. x runs along the rows or columns of the result, and y along the sum.
-struct LoadData2DMxParams {
-  uint16_t xStartPosition = 0, yStartPosition = 0;
-  uint8_t xStep = 0, yStep = 0;
-  uint16_t srcStride = 0, dstStride = 0;
+  uint16_t startIndex = 0;
+  uint8_t repeatTimes = 0;
+  uint16_t srcStride = 0, dstGap = 0, dstFracGap = 0;
 };
 
 struct MmadParams {
+  MmadParams() = default;
+  MmadParams(uint16_t rows, uint16_t columns, uint16_t depth, uint8_t unit_flag, bool from_bias, bool starts_at_zero)
+      : m(rows), n(columns), k(depth), unitFlag(unit_flag), cmatrixSource(from_bias), cmatrixInitVal(starts_at_zero) {}
+
   uint16_t m = 0, n = 0, k = 0;
-  bool cmatrixInitVal = true;
+  bool isBias = false;
+  uint8_t unitFlag = 0;
+  bool cmatrixSource = false, cmatrixInitVal = true;
 };
 
-enum class CO2Layout : uint8_t { ROW_MAJOR = 1 };
+enum class CO2Layout : uint8_t { NZ, ROW_MAJOR };
 
 struct FixpipeConfig {
+  constexpr FixpipeConfig(CO2Layout layout, bool to_ub = false) : format(layout), isToUB(to_ub) {}
+
   CO2Layout format;
   bool isToUB;
 };
-inline constexpr FixpipeConfig CFG_ROW_MAJOR{CO2Layout::ROW_MAJOR, false};
+inline constexpr FixpipeConfig CFG_NZ{CO2Layout::NZ}, CFG_ROW_MAJOR{CO2Layout::ROW_MAJOR};
 
 }  // namespace AscendC
 
@@ -54,96 +68,60 @@ namespace fourstroke::ascend::model {
 
 /// srcStride counts rows of L0C, and dstStride elements.
 struct FixpipeShape {
-  uint16_t nSize, mSize, srcStride;
-  uint32_t dstStride;
-};
-
-struct MxScales {
-  Address source;
-  AscendC::LoadData2DMxParams params;
+  uint16_t nSize = 0, mSize = 0, srcStride = 0;
+  uint32_t dstStride = 0;
+  bool reluEn = false;
+  QuantMode_t quantPre = NoQuant;
+  uint8_t unitFlag = 0;
 };
 
 void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Type type,
                Site site);
 void load_squares(const Address& target, const Address& source, const AscendC::LoadData2dTransposeParams& params,
-                  Site site);
-void load_matrix(const Address& target, const Address& source, const AscendC::LoadData2DParamsV2& params, Type type,
-                 const std::optional<MxScales>& scales, Site site);
+                  Type type, Site site);
 /// E4M3 takes the scales that were loaded with it.
-void multiply(const Address& result, const Address& left, const Address& right, const AscendC::MmadParams& params,
-              Type type, Site site);
-void move_to_gm(const Address& target, const Address& source, const FixpipeShape& shape, bool relu, Site site);
-void move_to_ub(const Address& target, const Address& source, const FixpipeShape& shape, uint8_t dual, bool is_to_ub,
-                Site site);
+void multiply(const Address& result, Type sums, const Address& left, const Address& right,
+              const AscendC::MmadParams& params, Type type, Site site);
+void move_out(const Address& target, Type to, const Address& source, Type from, const FixpipeShape& shape,
+              bool is_one_row_major_matrix, Site site);
 
 }  // namespace fourstroke::ascend::model
 
 namespace AscendC {
 
 struct FixpipeParamsV220 : model::FixpipeShape {
+  FixpipeParamsV220() = default;
   FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t source_stride, uint32_t target_stride, bool relu)
-      : FixpipeShape{n, m, source_stride, target_stride}, reluEn(relu) {}
+      : FixpipeShape{n, m, source_stride, target_stride, relu} {}
 
-  bool reluEn;
-};
-
-template <CO2Layout kFormat = CO2Layout::ROW_MAJOR>
-struct FixpipeParamsArch3510 : model::FixpipeShape {
-  FixpipeParamsArch3510(uint16_t n, uint16_t m, uint16_t source_stride, uint32_t target_stride)
-      : FixpipeShape{n, m, source_stride, target_stride} {}
-
-  uint8_t dualDstCtl = 0;
+  uint16_t ndNum = 1, srcNdStride = 0, dstNdStride = 0;
 };
 
 template <class T>
 void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params,
               Site site = Site()) {
-  model::load_line(address_of(dst), address_of(src), params, model::type_of(T{}), site);
+  model::load_line(address_of(dst), address_of(src), params, model::kTypeOf<T>, site);
 }
 
 template <class T>
-void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParamsV2& params,
-              Site site = Site()) {
-  model::load_matrix(address_of(dst), address_of(src), params, model::type_of(T{}), std::nullopt, site);
-}
-
-inline void LoadData(const LocalTensor<fp8_e4m3fn_t>& dst, const LocalTensor<fp8_e4m3fn_t>& src,
-                     const LocalTensor<fp8_e8m0_t>& src_mx, const LoadData2DParamsV2& params,
-                     const LoadData2DMxParams& mx_params, Site site = Site()) {
-  model::load_matrix(address_of(dst), address_of(src), params, model::Type::e4m3,
-                     model::MxScales{address_of(src_mx), mx_params}, site);
-}
-
-inline void LoadDataWithTranspose(const LocalTensor<int8_t>& dst, const LocalTensor<int8_t>& src,
-                                  const LoadData2dTransposeParams& params, Site site = Site()) {
-  model::load_squares(address_of(dst), address_of(src), params, site);
+void LoadDataWithTranspose(const LocalTensor<T>& dst, const LocalTensor<T>& src,
+                           const LoadData2dTransposeParams& params, Site site = Site()) {
+  model::load_squares(address_of(dst), address_of(src), params, model::kTypeOf<T>, site);
 }
 
 template <class Sum, class T>
 void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const MmadParams& params,
           Site site = Site()) {
-  static_assert(std::is_same_v<T, int8_t> ? std::is_same_v<Sum, int32_t>
-                                          : sizeof(T) == 2 && std::is_same_v<Sum, float>);
-  model::multiply(address_of(dst), address_of(fm), address_of(filter), params, model::type_of(T{}), site);
-}
-
-inline void MmadMx(const LocalTensor<float>& dst, const LocalTensor<fp8_e4m3fn_t>& fm,
-                   const LocalTensor<fp8_e4m3fn_t>& filter, const MmadParams& params, Site site = Site()) {
-  model::multiply(address_of(dst), address_of(fm), address_of(filter), params, model::Type::e4m3, site);
-}
-
-template <class T, class U>
-void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
-             Site site = Site()) {
-  static_assert(std::is_same_v<T, U> && sizeof(T) == 4);
-  model::move_to_gm(address_of(dst), address_of(src), params, params.reluEn, site);
+  static_assert(model::kTypeOf<T> != model::Type::e4m3, "the model lacks Mmad of 8-bit floats without scales");
+  model::multiply(address_of(dst), model::kTypeOf<Sum>, address_of(fm), address_of(filter), params, model::kTypeOf<T>,
+                  site);
 }
 
 template <class T, class U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR>
-void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsArch3510<kConfig.format>& params,
+void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
              Site site = Site()) {
-  static_assert(std::is_same_v<T, U> && sizeof(T) == 4);
-  model::move_to_ub(address_of(dst), address_of(src), params, params.dualDstCtl, kConfig.isToUB, site);
+  model::move_out(address_of(dst), model::kTypeOf<T>, address_of(src), model::kTypeOf<U>, params,
+                  kConfig.format == CO2Layout::ROW_MAJOR && params.ndNum == 1, site);
 }
 
 }  // namespace AscendC

@@ -1,7 +1,39 @@
 // Ascend C's synchronization, and a core's own identity.
 #pragma once
 
-#include "ascend/model/api/tensor.h"
+#include <cstdio>
+
+#include "ascend/model/api/numbers.h"
+
+namespace fourstroke::ascend::model {
+
+constexpr int pipe_pair(Pipe from, Pipe to) { return static_cast<int>(from) * kPipes + static_cast<int>(to); }
+
+struct Identity {
+  int64_t blocks, block;
+  int64_t vector_cores, vector_core;  ///< Of its block, as this core sees them: the cube core counts one.
+  bool is_cube;
+};
+
+Identity identity();
+void event(Action action, int pipes, int32_t id, Site site);
+void cross_core_flag(Action action, uint8_t mode, Pipe pipe, uint16_t id, Site site);
+void barrier(Pipe pipe, Site site);
+void sync_all(bool vector_cores_only, Site site);
+void reset_modes();
+/// The model cannot see a kernel's scalar arithmetic. A kernel may tell it, for the estimate's sake.
+void charge_scalar_work(uint32_t operations, uint32_t divisions);
+
+template <class T>
+auto printable(T value) {
+  if constexpr (kTypeOf<T> == Type::float16 || kTypeOf<T> == Type::bfloat16) {
+    return static_cast<float>(value);
+  } else {
+    return value;
+  }
+}
+
+}  // namespace fourstroke::ascend::model
 
 // NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
 
@@ -10,33 +42,38 @@ inline constexpr pipe_t PIPE_S = pipe_t::scalar, PIPE_V = pipe_t::vector, PIPE_M
                         PIPE_MTE1 = pipe_t::mte1, PIPE_MTE2 = pipe_t::mte2, PIPE_MTE3 = pipe_t::mte3,
                         PIPE_FIX = pipe_t::fix, PIPE_ALL = pipe_t::all;
 
-namespace fourstroke::ascend::model {
-
-constexpr int pipe_pair(Pipe from, Pipe to) { return static_cast<int>(from) * kPipes + static_cast<int>(to); }
-
-bool on_cube_core();
-void event(Action action, int pipes, int32_t id, Site site);
-void cross_core_flag(Action action, uint8_t mode, Pipe pipe, uint16_t id, Site site);
-void barrier(Pipe pipe, Site site);
-
-}  // namespace fourstroke::ascend::model
+enum event_t : uint8_t { EVENT_ID0, EVENT_ID1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
 
 namespace AscendC {
 
+#define FOURSTROKE_EVENT(from, to) from##_##to = pipe_pair(PIPE_##from, PIPE_##to)
+#define FOURSTROKE_EVENTS(one, other) FOURSTROKE_EVENT(one, other), FOURSTROKE_EVENT(other, one)
+
 /// The pipe that sets, then the pipe that waits.
 enum class HardEvent : uint8_t {
-  MTE2_MTE1 = pipe_pair(PIPE_MTE2, PIPE_MTE1),
-  MTE1_MTE2 = pipe_pair(PIPE_MTE1, PIPE_MTE2),
-  MTE1_M = pipe_pair(PIPE_MTE1, PIPE_M),
-  M_MTE1 = pipe_pair(PIPE_M, PIPE_MTE1),
-  M_FIX = pipe_pair(PIPE_M, PIPE_FIX),
-  FIX_M = pipe_pair(PIPE_FIX, PIPE_M),
-  MTE2_V = pipe_pair(PIPE_MTE2, PIPE_V),
-  V_MTE2 = pipe_pair(PIPE_V, PIPE_MTE2),
-  V_MTE3 = pipe_pair(PIPE_V, PIPE_MTE3),
-  MTE3_V = pipe_pair(PIPE_MTE3, PIPE_V),
-  MTE3_MTE2 = pipe_pair(PIPE_MTE3, PIPE_MTE2),
+  FOURSTROKE_EVENTS(MTE2, MTE1),
+  FOURSTROKE_EVENTS(MTE1, M),
+  FOURSTROKE_EVENTS(M, FIX),
+  FOURSTROKE_EVENTS(MTE2, V),
+  FOURSTROKE_EVENTS(V, MTE3),
+  FOURSTROKE_EVENTS(MTE3, MTE2),
+  FOURSTROKE_EVENTS(MTE3, MTE1),
+  FOURSTROKE_EVENTS(MTE2, M),
+  FOURSTROKE_EVENTS(MTE2, FIX),
+  FOURSTROKE_EVENTS(MTE1, FIX),
+  FOURSTROKE_EVENTS(S, V),
+  FOURSTROKE_EVENTS(S, MTE2),
+  FOURSTROKE_EVENTS(S, MTE3),
+  FOURSTROKE_EVENT(FIX, S),
+  FOURSTROKE_EVENT(M, S),
+  FOURSTROKE_EVENT(FIX, MTE3),
+  FOURSTROKE_EVENT(V, V),
 };
+
+#undef FOURSTROKE_EVENTS
+#undef FOURSTROKE_EVENT
+
+using TEventID = int8_t;
 
 template <HardEvent kEvent>
 void SetFlag(int32_t id, Site site = Site()) {
@@ -47,6 +84,12 @@ template <HardEvent kEvent>
 void WaitFlag(int32_t id, Site site = Site()) {
   model::event(model::Action::wait, static_cast<int>(kEvent), id, site);
 }
+
+template <pipe_t kFrom, pipe_t kTo>
+struct TQueSync {
+  void SetFlag(TEventID id, Site site = Site()) { model::event(model::Action::set, pipe_pair(kFrom, kTo), id, site); }
+  void WaitFlag(TEventID id, Site site = Site()) { model::event(model::Action::wait, pipe_pair(kFrom, kTo), id, site); }
+};
 
 template <uint8_t kMode, pipe_t kPipe>
 void CrossCoreSetFlag(uint16_t id, Site site = Site()) {
@@ -63,11 +106,36 @@ void PipeBarrier(Site site = Site()) {
   model::barrier(kPipe, site);
 }
 
-/// Cube cores count from 0, and so do vector cores, two to a group.
-int64_t GetBlockIdx();
+template <bool kVectorCoresOnly = true>
+void SyncAll(Site site = Site()) {
+  model::sync_all(kVectorCoresOnly, site);
+}
 
-/// Resets the mask and atomic modes, which nothing in this subset changes.
-inline void InitSocState() {}
+/// The model's scalar stores need no such barrier before a flag on PIPE_S.
+enum class MemDsbT : uint8_t { ALL, DDR, UB, SEQ };
+
+template <MemDsbT kMemory>
+void DataSyncBarrier() {}
+
+inline int64_t GetBlockNum() { return model::identity().blocks; }
+inline int64_t GetSubBlockNum() { return model::identity().vector_cores; }
+inline int64_t GetSubBlockIdx() { return model::identity().vector_core; }
+inline int64_t GetTaskRatio() { return GetSubBlockNum(); }
+inline int64_t GetTaskRation() { return GetSubBlockNum(); }
+inline int64_t GetBlockIdx() { return model::identity().block * GetSubBlockNum() + GetSubBlockIdx(); }
+
+inline void InitSocState() { model::reset_modes(); }
+
+template <class... Values>
+void printf(const char* format, const Values&... values) {
+  const auto print = static_cast<int (*)(const char*, ...)>(std::printf);  // The format is not a literal here.
+  print(format, model::printable(values)...);
+}
+
+template <class... Values>
+void PRINTF(const char* format, const Values&... values) {
+  AscendC::printf(format, values...);
+}
 
 }  // namespace AscendC
 

@@ -1,70 +1,97 @@
 #include "ascend/model/api/tensor.h"
 
-#include "core/formats.h"
+#include <cstring>
+
+#include "ascend/model/api/arch3510.h"
+#include "ascend/model/call.h"
 
 namespace fourstroke::ascend::model {
 namespace {
 
-template <class T, class Convert>
-void read_all(const uint8_t* source, float* target, uint64_t count, Convert convert) {
-  for (uint64_t i = 0; i < count; ++i) target[i] = static_cast<float>(convert(read<T>(source + i * sizeof(T))));
+uint8_t* scalar_operand(Call& call, Use use, const Address& address, uint64_t bytes) {
+  const Memory memory = memory_of(address) == Memory::gm ? Memory::gm : Memory::ub;
+  uint8_t* first = call.operand(use, memory, address, {bytes}, memory == Memory::gm ? 1 : bytes);
+  call.require(memory == Memory::gm || call.core().index != kCube, HazardKind::unsupported,
+               "touches UB, which the cube core lacks");
+  return first;
 }
 
-template <class Convert>
-void write_all(const float* source, uint8_t* target, uint64_t count, Convert convert) {
-  for (uint64_t i = 0; i < count; ++i) write(target + i * sizeof(convert(0.0F)), convert(source[i]));
-}
-
-template <class T>
-T to_integer(float value) {
-  using Limits = std::numeric_limits<T>;
-  return std::isnan(value) ? 0
-                           : static_cast<T>(std::clamp<double>(std::nearbyint(value), Limits::min(), Limits::max()));
-}
-
-uint8_t to_e4m3(float value) {
-  constexpr float kLastThatRoundsDown = 464;
-  return std::abs(value) <= kLastThatRoundsDown ? float_to_e4m3(value) : kE4m3NaN;
-}
+bool compiler_syncs(const Call& call) { return call.launch().compiled.auto_sync && call.core().index != kCube; }
 
 }  // namespace
 
-void widen(Type type, const uint8_t* source, float* target, uint64_t count) {
-  switch (type) {
-    case Type::int8:
-      return read_all<int8_t>(source, target, count, std::identity());
-    case Type::uint8:
-      return read_all<uint8_t>(source, target, count, std::identity());
-    case Type::e4m3:
-      return read_all<uint8_t>(source, target, count, e4m3_to_float);
-    case Type::float16:
-      return read_all<uint16_t>(source, target, count, float16_to_float);
-    case Type::bfloat16:
-      return read_all<uint16_t>(source, target, count, bfloat16_to_float);
-    case Type::int32:
-      return read_all<int32_t>(source, target, count, std::identity());
-    case Type::float32:
-      return read_all<float>(source, target, count, std::identity());
-  }
+Memory memory_of(AscendC::TPosition position) {
+  using enum Memory;
+  return std::array{gm, l1, l0a, l1, l0b, l0c, gm, ub, ub, ub}.at(static_cast<size_t>(position));
 }
 
-void narrow(Type type, const float* source, uint8_t* target, uint64_t count) {
-  switch (type) {
-    case Type::int8:
-      return write_all(source, target, count, to_integer<int8_t>);
-    case Type::uint8:
-      return write_all(source, target, count, to_integer<uint8_t>);
-    case Type::e4m3:
-      return write_all(source, target, count, to_e4m3);
-    case Type::float16:
-      return write_all(source, target, count, float_to_float16);
-    case Type::bfloat16:
-      return write_all(source, target, count, float_to_bfloat16);
-    case Type::int32:
-      return write_all(source, target, count, to_integer<int32_t>);
-    case Type::float32:
-      return write_all(source, target, count, [](float value) { return value; });
+Address local_address(AscendC::TPosition position, uint64_t offset, uint64_t bytes, Site site) {
+  Core& core = Core::current();
+  const Memory memory = memory_of(position);
+  if (memory == Memory::gm) return {};
+  if (bytes == 0) {
+    core.report(HazardKind::bad_parameter, core.place("LocalTensor", site), name_of(memory),
+                "LocalTensor has no elements, which stops the vendor's CPU debugging");
   }
+  return {&core.group.local(memory, core.index), offset, offset + bytes};
+}
+
+Address global_address(const void* pointer, uint64_t bytes) {
+  Storage* storage = Core::current().group.launch.device.storage_at(pointer);
+  if (storage == nullptr) return {};
+  const auto offset = static_cast<uint64_t>(static_cast<const uint8_t*>(pointer) - storage->bytes.data());
+  return {storage, offset, bytes != kToItsEnd ? offset + bytes : storage->size};
+}
+
+void* pointer_to(const Address& address) {
+  return address.storage != nullptr ? address.storage->bytes.data() + address.offset : nullptr;
+}
+
+void load_scalar(const char* name, const Address& address, void* value, uint64_t bytes, bool by_tensor, Site site) {
+  Call call(name, Pipe::scalar, site);
+  const uint8_t* source = scalar_operand(call, Use::read, address, bytes);
+  if (!call.valid()) return;
+  call.takes(by_tensor ? kScalarLoadCycles : kLatencyCycles);
+  call.instruction().auto_synced = by_tensor && compiler_syncs(call);
+  const auto copy = [=] {
+    if (source != nullptr) std::memcpy(value, source, bytes);
+  };
+  // No kernel writes an input, so the program can go on without waiting for its turn to be played.
+  if (address.storage->input) return copy(), call.issue();
+  call.instruction().compute = copy;
+  call.issue();
+  call.core().catch_up();
+}
+
+void store_scalar(const char* name, const Address& address, const void* value, uint64_t bytes, bool by_tensor,
+                  Site site) {
+  Call call(name, Pipe::scalar, site);
+  uint8_t* target = scalar_operand(call, Use::by_product, address, bytes);
+  call.require(by_tensor || call.on_950() || address.offset % 128 < 32, HazardKind::misaligned,
+               "is dropped on this chip unless it goes to the first 32 of each 128 bytes");
+  call.takes(1);
+  call.instruction().auto_synced = by_tensor && compiler_syncs(call) && memory_of(address) != Memory::gm;
+  call.instruction().compute = [target, copy = std::string(static_cast<const char*>(value), bytes)] {
+    if (target != nullptr) std::memcpy(target, copy.data(), copy.size());
+  };
+  call.issue();
+}
+
+double add_atomically(const Address& address, Type type, double value, Site site) {
+  Call call("AtomicAdd", Pipe::scalar, site);
+  uint8_t* number = scalar_operand(call, Use::atomic, address, bytes_of(type));
+  call.require_950("a scalar atomic");
+  call.takes(kLatencyCycles);
+  call.instruction().takes_turn = true;
+  double old = 0;
+  call.issue([&] {
+    widen(type, number, &old, 1);
+    const double sum = old + value;
+    narrow(type, &sum, number, 1);
+  });
+  call.core().catch_up();
+  const std::optional<Sample>& sample = call.launch().sample;
+  return sample ? static_cast<double>(sample->tickets.at(call.core().tickets++)) : old;
 }
 
 }  // namespace fourstroke::ascend::model

@@ -1,114 +1,125 @@
-// Ascend C's number types and tensors.
+// Ascend C's tensors, and the scalar unit's access to them.
 #pragma once
 
-#include <optional>
-
-#include "ascend/model/program.h"
-#include "plan/ascend/tiling_data.h"
-
-// NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
-
-/// The kernels only move these, and leave all arithmetic to the pipes.
-struct half {
-  uint16_t bits;
-};
-struct bfloat16_t {
-  uint16_t bits;
-};
-struct fp8_e4m3fn_t {
-  uint8_t bits;
-};
-struct fp8_e8m0_t {
-  uint8_t bits;
-};
+#include "ascend/model/api/numbers.h"
 
 namespace fourstroke::ascend::model {
 
-/// Where a tensor starts, and where it ends.
-struct Address {
-  Storage* storage = nullptr;
-  uint64_t offset = 0, limit = 0;
+inline constexpr uint64_t kToItsEnd = ~uint64_t{0};
 
-  [[nodiscard]] Address plus(uint64_t bytes) const { return {storage, offset + bytes, limit}; }
-};
+Address local_address(AscendC::TPosition position, uint64_t offset, uint64_t bytes, Site site);
+Address global_address(const void* pointer, uint64_t bytes = kToItsEnd);
+void* pointer_to(const Address& address);
+/// `by_tensor` tells GetValue and SetValue, which the compiler can synchronize, from calls that take a pointer.
+void load_scalar(const char* name, const Address& address, void* value, uint64_t bytes, bool by_tensor, Site site);
+void store_scalar(const char* name, const Address& address, const void* value, uint64_t bytes, bool by_tensor, Site site);
 
-Address local_address(Memory memory, uint64_t offset, uint64_t bytes);
-Address global_address(const void* pointer, std::optional<uint64_t> bytes);
-void read_scalar(const Address& address, void* value, uint64_t bytes, Site site);
-
-enum class Type : uint8_t { int8, uint8, e4m3, float16, bfloat16, int32, float32 };
-
-constexpr Type type_of(int8_t /*value*/) { return Type::int8; }
-constexpr Type type_of(uint8_t /*value*/) { return Type::uint8; }
-constexpr Type type_of(fp8_e4m3fn_t /*value*/) { return Type::e4m3; }
-constexpr Type type_of(half /*value*/) { return Type::float16; }
-constexpr Type type_of(bfloat16_t /*value*/) { return Type::bfloat16; }
-constexpr Type type_of(int32_t /*value*/) { return Type::int32; }
-constexpr Type type_of(float /*value*/) { return Type::float32; }
-
-constexpr uint64_t bytes_of(Type type) { return type <= Type::e4m3 ? 1 : type <= Type::bfloat16 ? 2 : 4; }
-
-/// Narrowing rounds to nearest, ties to even. Integers saturate, and E4M3 overflows to NaN.
-void widen(Type type, const uint8_t* source, float* target, uint64_t count);
-void narrow(Type type, const float* source, uint8_t* target, uint64_t count);
-
-}  // namespace fourstroke::ascend::model
-
-namespace AscendC {
-
-namespace model = fourstroke::ascend::model;
-using model::Site;
-
-enum class TPosition : uint8_t { A1, B1, A2, B2, CO1, VECIN, VECOUT, VECCALC };
-
+/// What LocalTensor and GlobalTensor have in common.
 template <class T>
-class LocalTensor {
+class Elements {
  public:
-  LocalTensor(TPosition position, uint32_t address, uint32_t count)
-      : address_(model::local_address(memory_of(position), address, uint64_t{count} * sizeof(T))) {}
-  explicit LocalTensor(const model::Address& address) : address_(address) {}
+  using PrimType = T;
 
-  LocalTensor operator[](uint32_t offset) const { return LocalTensor(address_.plus(uint64_t{offset} * sizeof(T))); }
+  /// Stands for the reference that operator() returns, so that the model sees it being read or written.
+  struct Element {
+    Elements tensor;
+    uint64_t index;
+    Site site;
 
-  template <class Other>
-  [[nodiscard]] LocalTensor<Other> ReinterpretCast() const {
-    return LocalTensor<Other>(address_);
-  }
+    operator T() const { return tensor.GetValue(index, site); }
+    void operator=(T value) const { tensor.SetValue(index, value, site); }  // NOLINT(misc-unconventional-assign-operator)
+    void operator=(const Element& other) const { *this = T(other); }        // NOLINT(misc-unconventional-assign-operator)
+  };
 
-  friend const model::Address& address_of(const LocalTensor& tensor) { return tensor.address_; }
+  // NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
 
- private:
-  static constexpr auto memory_of(TPosition position) {
-    using enum fourstroke::ascend::Memory;
-    return std::array{l1, l1, l0a, l0b, l0c, ub, ub, ub}.at(static_cast<size_t>(position));
-  }
-
-  model::Address address_;
-};
-
-template <class T>
-class GlobalTensor {
- public:
-  void SetGlobalBuffer(T* buffer) { address_ = model::global_address(buffer, std::nullopt); }
-  void SetGlobalBuffer(T* buffer, uint64_t count) { address_ = model::global_address(buffer, count * sizeof(T)); }
-
-  GlobalTensor operator[](uint64_t offset) const {
-    GlobalTensor rest;
-    rest.address_ = address_.plus(offset * sizeof(T));
-    return rest;
-  }
-
-  [[nodiscard]] T GetValue(uint64_t offset, Site site = Site()) const {
+  [[nodiscard]] T GetValue(uint64_t index, Site site = Site()) const {
     T value{};
-    model::read_scalar(address_.plus(offset * sizeof(T)), &value, sizeof(T), site);
+    load_scalar("GetValue", address_.plus(index * sizeof(T)), &value, sizeof(T), true, site);
     return value;
   }
 
-  friend const model::Address& address_of(const GlobalTensor& tensor) { return tensor.address_; }
+  template <class Value>
+  void SetValue(uint64_t index, Value value, Site site = Site()) const {
+    const auto element = static_cast<T>(value);
+    store_scalar("SetValue", address_.plus(index * sizeof(T)), &element, sizeof(T), true, site);
+  }
+
+  Element operator()(uint64_t index, Site site = Site()) const { return {*this, index, site}; }
+  [[nodiscard]] T* GetPhyAddr(uint64_t index = 0) const { return static_cast<T*>(pointer_to(address_)) + index; }
+  [[nodiscard]] uint32_t GetSize() const { return static_cast<uint32_t>((address_.limit - address_.offset) / sizeof(T)); }
+
+  // NOLINTEND(readability-identifier-naming)
+
+  friend const Address& address_of(const Elements& tensor) { return tensor.address_; }
+
+ protected:
+  Address address_;  // NOLINT(readability-identifier-naming)
+};
+
+}  // namespace fourstroke::ascend::model
+
+// NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
+
+namespace AscendC {
+
+template <class T>
+class LocalTensor : public model::Elements<T> {
+ public:
+  LocalTensor() = default;
+  LocalTensor(TPosition position, uint32_t address, uint32_t count, Site site = Site())
+      : LocalTensor(model::local_address(position, address, uint64_t{count} * sizeof(T), site)) {}
+  explicit LocalTensor(const model::Address& address) { this->address_ = address; }
+
+  LocalTensor operator[](uint32_t offset) const { return LocalTensor(this->address_.plus(uint64_t{offset} * sizeof(T))); }
+
+  template <class Other>
+  [[nodiscard]] LocalTensor<Other> ReinterpretCast() const {
+    return LocalTensor<Other>(this->address_);
+  }
+
+  /// On a chip this changes what GetSize() says, and no bound. So the model keeps the bound too.
+  void SetSize(uint32_t count) { size_ = count; }
+  [[nodiscard]] uint32_t GetSize() const { return size_ != 0 ? size_ : model::Elements<T>::GetSize(); }
 
  private:
-  model::Address address_;
+  uint32_t size_ = 0;
 };
+
+enum class CacheMode : uint8_t { CACHE_MODE_DISABLE = 0, CACHE_MODE_NORMAL = 1 };
+
+template <class T>
+class GlobalTensor : public model::Elements<T> {
+ public:
+  void SetGlobalBuffer(T* buffer) { this->address_ = model::global_address(buffer); }
+  void SetGlobalBuffer(T* buffer, uint64_t count) { this->address_ = model::global_address(buffer, count * sizeof(T)); }
+  void SetL2CacheHint(CacheMode /*mode*/) {}
+
+  GlobalTensor operator[](uint64_t offset) const {
+    GlobalTensor rest;
+    rest.address_ = this->address_.plus(offset * sizeof(T));
+    return rest;
+  }
+};
+
+/// The model has no data cache: what one scalar unit stores, all cores see.
+enum class CacheLine : uint8_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
+enum class DcciDst : uint8_t { CACHELINE_ALL, CACHELINE_UB, CACHELINE_OUT };
+
+template <class T, CacheLine kLines, DcciDst kTarget = DcciDst::CACHELINE_ALL>
+void DataCacheCleanAndInvalid(const GlobalTensor<T>& /*tensor*/) {}
+
+template <class T>
+T ReadGmByPassDCache(T* address, Site site = Site()) {
+  T value{};
+  model::load_scalar("ReadGmByPassDCache", model::global_address(address), &value, sizeof(T), false, site);
+  return value;
+}
+
+template <class T>
+void WriteGmByPassDCache(T* address, T value, Site site = Site()) {
+  model::store_scalar("WriteGmByPassDCache", model::global_address(address), &value, sizeof(T), false, site);
+}
 
 }  // namespace AscendC
 

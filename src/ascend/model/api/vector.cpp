@@ -1,298 +1,294 @@
 #include "ascend/model/api/vector.h"
 
-#include <bit>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 
-#include "ascend/model/recorder.h"
+#include "ascend/model/vector_call.h"
 
 namespace fourstroke::ascend::model {
 namespace {
 
-using AscendC::Floats;
+using enum Type;
 
-template <class T = float>
-T* array_in_ub(Call& call, Use use, const Address& address, uint64_t count) {
-  return call.operand<T>(use, Memory::ub, address, {count * sizeof(T)});
-}
-
-/// A result may take a source's place exactly, or lie apart from it.
-void require_no_partial_overlap(Call& call, const Address& target, const Address& source, uint64_t bytes) {
-  const uint64_t distance = std::max(target.offset, source.offset) - std::min(target.offset, source.offset);
-  call.require(distance == 0 || distance >= bytes, HazardKind::bad_parameter, "overlaps its source in part");
-}
-
-template <class T, class Operation>
-void elementwise(const char* name, const AscendC::LocalTensor<T>& dst, const AscendC::LocalTensor<T>& src0,
-                 const AscendC::LocalTensor<T>& src1, uint32_t count, Site site, Operation apply) {
-  Call call(name, Pipe::vector, site);
-  const T* a = array_in_ub<T>(call, Use::read, address_of(src0), count);
-  const T* b = array_in_ub<T>(call, Use::read, address_of(src1), count);
-  T* out = array_in_ub<T>(call, Use::write, address_of(dst), count);
-  require_no_partial_overlap(call, address_of(dst), address_of(src0), count * sizeof(float));
-  require_no_partial_overlap(call, address_of(dst), address_of(src1), count * sizeof(float));
-  call.issue([=] { std::transform(a, a + count, b, out, apply); });
-}
-
-/// One operand of an instruction that repeats.
-struct Repeated {
-  float* first;
-  uint64_t block_stride, repeat_stride;
-
-  [[nodiscard]] float& at(uint64_t repeat, uint64_t lane) const {
-    return first[(repeat * repeat_stride + lane / kBlockFloats * block_stride) * kBlockFloats + lane % kBlockFloats];
+/// A source's values, repeat by repeat.
+struct Reader {
+  Reader(VectorCall& call, const Source& source) : is_tensor(source.is_tensor), scalar(source.scalar) {
+    if (is_tensor) operand = call.declare(Use::read, source.tensor);
   }
+
+  void load(const Walk& walk, uint64_t repeat, Values& values) const {
+    if (is_tensor) return operand.load(walk, repeat, values);
+    if (repeat == 0) values.fill(scalar);
+  }
+
+  bool is_tensor;
+  double scalar;
+  Operand operand;
 };
 
-template <class Operation>
-void repeated(const char* name, Floats dst, Floats src0, Floats src1, uint64_t lanes, uint64_t repeats,
-              const AscendC::BinaryRepeatParams& params, Site site, Operation apply) {
-  Call call(name, Pipe::vector, site);
-  const auto operand = [&](Use use, Floats tensor, uint64_t block_stride, uint64_t repeat_stride) {
-    const uint64_t distinct = block_stride == 0 ? std::min<uint64_t>(lanes, kBlockFloats) : lanes;
-    const Extent extent{distinct * sizeof(float), repeats, repeat_stride * kBlockBytes};
-    auto* first = call.operand<float>(use, Memory::ub, address_of(tensor), extent);
-    call.require(block_stride <= 1, HazardKind::unsupported, "is modelled for block strides of 0 and 1 only");
-    return Repeated{first, block_stride, repeat_stride};
+void require_type_for(VectorCall& call, Operation operation, Type type) {
+  using enum Operation;
+  if (operation == copy) return call.require_type(type, {int16, uint16, int32, uint32, float16, bfloat16, float32}, {int8, uint8});
+  if (operation == shift_left || operation == shift_right) return call.require_type(type, {int16, uint16, int32, uint32}, {int8, uint8});
+  if (operation == bit_and || operation == bit_or || operation == bit_not) return call.require_type(type, {int16, uint16}, {int32, uint32});
+  if (operation <= min && operation != divide) return call.require_type(type, {int16, int32, float16, float32}, {uint16, uint32, bfloat16});
+  if (operation == relu) return call.require_type(type, {int32, float16, float32});
+  if (operation == divide || operation == abs) return call.require_type(type, {float16, float32}, {int16, int32});
+  call.require_type(type, {float16, float32});
+}
+
+/// Integers wrap around. Max and Min pass a NaN on.
+void apply(Operation operation, bool integers, const Values& first, const Values& second, Values& out, uint32_t lanes) {
+  const auto each = [&](auto function) {
+    for (uint32_t lane = 0; lane < lanes; ++lane) out[lane] = function(first[lane], second[lane], out[lane]);
   };
-  const Repeated a = operand(Use::read, src0, params.src0BlkStride, params.src0RepStride);
-  const Repeated b = operand(Use::read, src1, params.src1BlkStride, params.src1RepStride);
-  const Repeated out = operand(Use::write, dst, params.dstBlkStride, params.dstRepStride);
-  call.require_between("mask", lanes, 1, kLanes);
-  call.issue([=] {
-    for (uint64_t repeat = 0; repeat < repeats; ++repeat) {
-      for (uint64_t lane = 0; lane < lanes; ++lane)
-        out.at(repeat, lane) = apply(a.at(repeat, lane), b.at(repeat, lane));
-    }
+  const auto on_bits = [&](auto function) {
+    each([&](double a, double b, double) { return static_cast<double>(function(std::llrint(a), std::llrint(b))); });
+  };
+  // clang-format off
+  switch (operation) {
+    case Operation::add: return each([](double a, double b, double) { return a + b; });
+    case Operation::subtract: return each([](double a, double b, double) { return a - b; });
+    case Operation::multiply:
+      if (integers) return on_bits([](uint64_t a, uint64_t b) { return static_cast<uint32_t>(a * b); });
+      return each([](double a, double b, double) { return a * b; });
+    case Operation::divide: return each([](double a, double b, double) { return a / b; });
+    case Operation::max: return each([](double a, double b, double) { return a > b || std::isnan(a) ? a : b; });
+    case Operation::min: return each([](double a, double b, double) { return a < b || std::isnan(a) ? a : b; });
+    case Operation::bit_and: return on_bits(std::bit_and<>());
+    case Operation::bit_or: return on_bits(std::bit_or<>());
+    case Operation::shift_left: return on_bits([](uint64_t a, uint64_t b) { return static_cast<uint32_t>(a << (b & 63)); });
+    case Operation::shift_right: return on_bits([](int64_t a, int64_t b) { return a >> (b & 63); });
+    case Operation::leaky_relu: return each([](double a, double b, double) { return a < 0 ? a * b : a; });
+    case Operation::exp: return each([](double a, double, double) { return std::exp(static_cast<float>(a)); });
+    case Operation::ln: return each([](double a, double, double) { return std::log(a); });
+    case Operation::abs: return each([](double a, double, double) { return std::abs(a); });
+    case Operation::sqrt: return each([](double a, double, double) { return std::sqrt(a); });
+    case Operation::rsqrt: return each([](double a, double, double) { return 1 / std::sqrt(a); });
+    case Operation::reciprocal: return each([](double a, double, double) { return 1 / a; });
+    case Operation::relu: return each([](double a, double, double) { return a < 0 ? 0 : a; });
+    case Operation::bit_not: return each([](double a, double, double) { return -1 - a; });
+    case Operation::copy: return each([](double a, double, double) { return a; });
+    case Operation::scale_and_add: return each([](double a, double b, double c) { return a * c + b; });
+    case Operation::add_product: return each([](double a, double b, double c) { return a * b + c; });
+  }
+  // clang-format on
+}
+
+bool is_integer(Type type) { return type != e4m3 && type != float16 && type != bfloat16 && type != float32; }
+
+double largest_of(Type type) {
+  return std::array{127.0, 255.0, 448.0, 32767.0, 65535.0, 65504.0, 0x1.FEp127, 2147483647.0, 4294967295.0, HUGE_VAL}.at(static_cast<size_t>(type));
+}
+
+bool is_offered(Type from, Type to, bool rounds, bool on_950) {
+  enum Rounding : uint8_t { never, always, either };
+  struct Conversion {
+    Type from, to;
+    Rounding rounding;
+    bool on_910b;
+  };
+  constexpr Conversion kConversions[] = {
+      {float32, float16, either, true}, {float32, bfloat16, always, true}, {float32, float32, always, true},
+      {float32, int16, always, true},   {float32, int32, always, true},    {float16, float32, never, true},
+      {float16, int16, always, true},   {float16, int32, always, true},    {float16, int8, either, true},
+      {float16, uint8, either, true},   {bfloat16, float32, never, true},  {bfloat16, int32, always, true},
+      {int8, float16, never, true},     {uint8, float16, never, true},     {int16, float16, either, true},
+      {int16, float32, never, true},    {int32, float32, either, true},    {int32, int16, never, true},
+      {float32, e4m3, always, false},   {float16, bfloat16, always, false}, {bfloat16, float16, always, false},
+      {e4m3, float32, never, false},    {int8, int16, never, false},       {int8, int32, never, false},
+      {uint8, uint16, never, false},    {uint8, uint32, never, false},     {int16, int32, never, false},
+      {int32, uint8, never, false},     {int32, uint16, never, false},     {uint16, uint32, never, false}};
+  return std::any_of(std::begin(kConversions), std::end(kConversions), [&](const Conversion& known) {
+    return known.from == from && known.to == to && known.rounding != (rounds ? never : always) && (known.on_910b || on_950);
   });
 }
 
-template <class T>
-void fill(const Address& target, T value, uint32_t count, Site site) {
-  Call call("Duplicate", Pipe::vector, site);
-  T* out = array_in_ub<T>(call, Use::write, target, count);
-  call.issue([=] { std::fill_n(out, count, value); });
+double rounded(double value, AscendC::RoundMode mode) {
+  using enum AscendC::RoundMode;
+  if (mode == CAST_FLOOR) return std::floor(value);
+  if (mode == CAST_CEIL) return std::ceil(value);
+  if (mode == CAST_TRUNC) return std::trunc(value);
+  return mode == CAST_ROUND ? std::round(value) : std::nearbyint(value);
 }
 
-void require_matching_tiling(Call& call, const AscendC::SoftMaxTiling& tiling, const AscendC::SoftMaxShapeInfo& shape,
-                             bool update, bool basic_block) {
-  constexpr HazardKind kKind = HazardKind::softmax_tiling;
-  call.require(tiling.basic_block == basic_block, kKind, "and its tiling disagree on isBasicBlock");
-  call.require(tiling.update == update, kKind, "and its tiling disagree on isUpdate");
-  call.require(tiling.shape.srcM == shape.srcM && tiling.shape.srcK == shape.srcK && tiling.source_bytes == 4 &&
-                   tiling.state_bytes == 4,
-               kKind, "has the tiling of another shape or type");
-  call.require(!basic_block || (shape.srcM % 8 == 0 && shape.srcK % kLanes == 0), kKind,
-               "has isBasicBlock, which needs multiples of 8 rows and 64 columns, on ", shape.srcM, " x ", shape.srcK);
-  call.require(shape.srcK % kBlockFloats == 0, HazardKind::misaligned, "has rows that do not start on a block");
-  call.require(shape.oriSrcM == shape.srcM && shape.oriSrcK == shape.srcK, HazardKind::unsupported,
-               "is modelled without padding only");
-  const uint32_t needed = softmax_scratch_bytes(call.chip(), shape.srcM, shape.srcK, update);
-  call.require(tiling.scratch_bytes >= needed, HazardKind::overflow, "needs ", needed, " bytes of scratch and has ",
-               tiling.scratch_bytes);
+/// Of `type` that lie around `value`.
+double last_place(Type type, double value) {
+  const int fraction_bits = type == float32 ? 23 : type == float16 ? 10 : type == bfloat16 ? 7 : 3;
+  const int least_exponent = type == float16 ? -14 : type == e4m3 ? -6 : -126;
+  return std::ldexp(1, std::clamp(std::ilogb(value), least_exponent, 127) - fraction_bits);
 }
 
 }  // namespace
 
-void cast(const Address& target, Type to, const Address& source, Type from, bool rounds, uint32_t count, Site site) {
-  struct Conversion {
-    Type from, to;
-    bool rounds, on_910b;
-  };
-  using enum Type;
-  constexpr Conversion kConversions[] = {
-      {float32, float16, true, true},  {float32, bfloat16, true, true},  {float32, e4m3, true, false},
-      {float16, float32, false, true}, {float16, bfloat16, true, false}, {float16, int8, true, true},
-      {int8, float16, false, true},    {int32, float32, true, true},     {int32, uint8, false, false}};
-  Call call("Cast", Pipe::vector, site);
-  const auto* in = array_in_ub<uint8_t>(call, Use::read, source, count * bytes_of(from));
-  auto* out = array_in_ub<uint8_t>(call, Use::write, target, count * bytes_of(to));
-  const auto offered = [&](const Conversion& known) {
-    return known.from == from && known.to == to && known.rounds == rounds &&
-           (known.on_910b || call.chip().generation == Generation::a5);
-  };
-  call.require(std::any_of(std::begin(kConversions), std::end(kConversions), offered), HazardKind::unsupported,
-               "has types or a rounding that the ", call.chip().name, " or the model lacks");
-  const bool apart =
-      target.offset + count * bytes_of(to) <= source.offset || source.offset + count * bytes_of(from) <= target.offset;
-  call.require(apart || (target.offset == source.offset && bytes_of(to) == bytes_of(from)), HazardKind::bad_parameter,
-               "overlaps its source in part");
-  call.issue([=] {
-    std::vector<float> values(count);
-    widen(from, in, values.data(), count);
-    narrow(to, values.data(), out, count);
-  });
-}
-
-void reduce_to_maxima(const Address& target, uint64_t step, const Address& source, const Extent& rows,
-                      int32_t block_stride, Site site) {
-  Call call("ReduceRepeat", Pipe::vector, site);
-  const auto* in = call.operand<float>(Use::read, Memory::ub, source, rows);
-  // Its target need only start on a number.
-  const uint64_t skipped = target.offset % kBlockBytes / 4 * 4;
-  auto* out = call.operand<float>(Use::write, Memory::ub, {target.storage, target.offset - skipped, target.limit},
-                                  {4, rows.count, 4 * step, skipped});
-  call.require_between("mask", rows.bytes / 4, 1, kLanes);
-  call.require_between("repeatTime", rows.count, 1, 255);
-  call.require(block_stride == 1, HazardKind::unsupported, "is modelled for a block stride of 1 only");
-  call.takes({kReducePasses});
-  call.issue([=] {
-    for (uint64_t row = 0; row < rows.count; ++row) {
-      const float* first = in + row * rows.stride / 4;
-      out[row * step] = *std::max_element(first, first + rows.bytes / 4);
+void elementwise(const char* name, Operation operation, const Lanes& lanes, const Strided& target, const Source& first,
+                 const Source& second, Site site) {
+  VectorCall call(name, lanes, target.type, site);
+  if (call.empty()) return;
+  const bool fused = operation >= Operation::scale_and_add;
+  const Reader a(call, first), b(call, second);
+  if (fused) call.declare(Use::read, target);
+  const Operand out = call.declare(first.is_tensor ? Use::write : Use::patch, target);
+  require_type_for(call, operation, target.type);
+  if (first.is_tensor) call.require_no_partial_overlap(target, first.tensor, false);
+  if (second.is_tensor) call.require_no_partial_overlap(target, second.tensor, operation <= Operation::min && operation != Operation::divide);
+  const bool is_slow = operation == Operation::divide || (operation >= Operation::exp && operation <= Operation::reciprocal && operation != Operation::abs);
+  call.takes_passes(fused ? call.chip().costs().fused_passes : is_slow ? call.chip().costs().exp_passes : 1);
+  call.issue([=, walk = call.walk()] {
+    Values left{}, right{}, result{};
+    for (uint64_t repeat = 0; repeat < walk.repeats; ++repeat) {
+      a.load(walk, repeat, left);
+      b.load(walk, repeat, right);
+      if (fused) out.load(walk, repeat, result);
+      apply(operation, is_integer(out.type), left, right, result, walk.runs.back().end);
+      out.store(walk, repeat, result);
     }
   });
 }
 
-void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tiling,
-             const AscendC::SoftMaxShapeInfo& shape, bool update, bool basic_block, Site site) {
-  Call call("SoftmaxFlashV2", Pipe::vector, site);
-  const uint64_t rows = shape.srcM;
-  const uint64_t keys = shape.srcK;
-  const auto state = [&](Use use, const Address& at) { return array_in_ub(call, use, at, rows * kBlockFloats); };
-  const float* scores = array_in_ub(call, Use::read, operands.scores, rows * keys);
-  require_matching_tiling(call, tiling, shape, update, basic_block);
-  const float* old_max = update ? state(Use::read, operands.old_max) : nullptr;
-  const float* old_sum = update ? state(Use::read, operands.old_sum) : nullptr;
-  float* rescales = update ? state(Use::write, operands.rescale) : nullptr;
-  float* maxima = state(Use::write, operands.max);
-  float* sums = state(Use::write, operands.sum);
-  float* weights = array_in_ub(call, Use::write, operands.weights, rows * keys);
-  array_in_ub<uint8_t>(call, Use::by_product, operands.scratch, tiling.scratch_bytes);
-  call.takes({kSoftmaxPasses, kSoftmaxPasses});
-  call.issue([=] {
-    for (uint64_t row = 0; row < rows; ++row) {
-      const uint64_t block = row * kBlockFloats;
-      float max = *std::max_element(scores + row * keys, scores + (row + 1) * keys);
-      if (update) max = std::max(max, old_max[block]);
-      float sum = 0;
-      for (uint64_t i = row * keys; i < (row + 1) * keys; ++i) sum += weights[i] = std::exp(scores[i] - max);
-      if (update) {
-        std::fill_n(rescales + block, kBlockFloats, std::exp(old_max[block] - max));
-        sum += rescales[block] * old_sum[block];
+void cast(const Lanes& lanes, const Strided& target, const Strided& source, AscendC::RoundMode mode, Site site) {
+  const Type from = source.type, to = target.type;
+  VectorCall call("Cast", lanes, bytes_of(from) > bytes_of(to) ? from : to, site);
+  if (call.empty()) return;
+  const Operand in = call.declare(Use::read, source), out = call.declare(Use::write, target);
+  call.require_modelled(from != int32 || to != float16, "a scale from SetDeqScale");
+  call.require(is_offered(from, to, mode != AscendC::RoundMode::CAST_NONE, call.on_950()), HazardKind::unsupported,
+               "has types or a rounding that the ", call.chip().name, " lacks");
+  call.require_no_partial_overlap(target, source, false);
+  call.takes_passes(1);
+  const bool clamps = is_integer(to) || (to != float32 && call.core().modes.saturates);
+  const double most = largest_of(to);
+  const double least = !is_integer(to) ? -most : to == int8 || to == int16 || to == int32 ? -most - 1 : 0;
+  call.issue([=, walk = call.walk()] {
+    Values values{};
+    for (uint64_t repeat = 0; repeat < walk.repeats; ++repeat) {
+      in.load(walk, repeat, values);
+      for (double& value : std::span(values).first(walk.width)) {
+        if (is_integer(to) || from == to) {
+          value = rounded(value, mode);
+        } else if (mode > AscendC::RoundMode::CAST_RINT && std::isfinite(value)) {
+          value = rounded(value / last_place(to, value), mode) * last_place(to, value);
+        }
+        if (clamps) value = std::isnan(value) ? 0 : std::clamp(value, least, most);
       }
-      std::fill_n(maxima + block, kBlockFloats, max);
-      std::fill_n(sums + block, kBlockFloats, sum);
+      out.store(walk, repeat, values);
     }
+  });
+}
+
+void compare(const Lanes& lanes, const Address& bits, const Strided& first, const Source& second, AscendC::CMPMODE mode,
+             Site site) {
+  using enum AscendC::CMPMODE;
+  VectorCall call("Compare", lanes, first.type, site);
+  if (call.empty()) return;
+  const Walk& all = call.walk();
+  const Reader a(call, first), b(call, second);
+  const uint64_t count = (all.repeats - 1) * all.width + all.last_width;
+  uint8_t* out = call.operand(Use::write, Memory::ub, bits, {(count + 7) / 8});
+  if (mode != EQ || first.type != int32) call.require_type(first.type, {float16, float32}, {int16, uint16, int32, uint32, bfloat16});
+  call.require(call.on_950() || all.last_width == all.width, HazardKind::misaligned,
+               "has a count that is no multiple of 256 bytes, and this chip would skip the rest");
+  call.require_modelled(all.runs.size() == 1 && all.runs[0].end - all.runs[0].begin == all.width, "a mask that hides lanes");
+  call.takes_passes(1);
+  call.issue([=, walk = all] {
+    Values left{}, right{};
+    std::memset(out, 0, (count + 7) / 8);
+    for (uint64_t index = 0; index < count; ++index) {
+      if (index % walk.width == 0) a.load(walk, index / walk.width, left), b.load(walk, index / walk.width, right);
+      const double x = left[index % walk.width], y = right[index % walk.width];
+      const bool holds = std::array{x<y, x> y, x == y, x <= y, x >= y, x != y}.at(static_cast<size_t>(mode));
+      out[index / 8] |= (holds ? 1 : 0) << index % 8;
+    }
+  });
+}
+
+void select(const Lanes& lanes, const Strided& target, const Address& bits, const Strided& first, const Source& second,
+            AscendC::SELMODE mode, Site site) {
+  VectorCall call("Select", lanes, target.type, site);
+  if (call.empty()) return;
+  const Walk& all = call.walk();
+  const uint64_t step = mode == AscendC::SELMODE::VSEL_CMPMASK_SPR ? 0 : all.width;
+  const uint64_t count = step == 0 && all.repeats > 1 ? all.width : (all.repeats - 1) * step + all.last_width;
+  const uint8_t* chosen = call.operand(Use::read, Memory::ub, bits, {(count + 7) / 8});
+  const Reader a(call, first), b(call, second);
+  const Operand out = call.declare(Use::write, target);
+  call.require_type(target.type, {float16, float32}, {int16, uint16, int32, uint32, bfloat16});
+  call.require(second.is_tensor == (mode != AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE), HazardKind::bad_parameter,
+               "has a mode that does not fit its second source");
+  call.takes_passes(1);
+  call.issue([=, walk = all] {
+    Values left{}, right{};
+    for (uint64_t repeat = 0; repeat < walk.repeats; ++repeat) {
+      a.load(walk, repeat, left);
+      b.load(walk, repeat, right);
+      for (uint64_t lane = 0, bit = repeat * step; lane < walk.width && bit < count; ++lane, ++bit) {
+        if ((chosen[bit / 8] >> bit % 8 & 1) == 0) left[lane] = right[lane];
+      }
+      out.store(walk, repeat, left);
+    }
+  });
+}
+
+void count_up(const Lanes& lanes, const Strided& target, double start, Site site) {
+  VectorCall call("CreateVecIndex", lanes, target.type, site);
+  if (call.empty()) return;
+  const Operand out = call.declare(Use::write, target);
+  call.require_type(target.type, {int16, int32, float16, float32}, {int8});
+  call.takes_passes(1);
+  call.issue([=, walk = call.walk()] {
+    Values values{};
+    for (uint64_t repeat = 0; repeat < walk.repeats; ++repeat) {
+      std::iota(values.begin(), values.end(), start + static_cast<double>(repeat * walk.width));
+      out.store(walk, repeat, values);
+    }
+  });
+}
+
+void broadcast_blocks(const Strided& target, const Address& source, uint32_t repeats, Site site) {
+  const uint64_t size = bytes_of(target.type);
+  VectorCall call("Brcb", by_mask<true>(kRepeatBytes / size, repeats), target.type, site);
+  if (call.empty()) return;
+  const uint8_t* in = call.operand(Use::read, Memory::ub, source, {size * 8 * repeats});
+  const Operand out = call.declare(Use::write, target);
+  call.require_type(target.type, {int16, uint16, int32, uint32, float16, bfloat16, float32});
+  call.takes_passes(1, false);
+  call.issue([=] {
+    for (uint64_t number = 0; number < uint64_t{8} * repeats; ++number) {
+      uint8_t* block = out.first + number / 8 * out.repeat_stride + number % 8 * out.block_stride;
+      for (uint64_t offset = 0; offset < kBlockBytes; offset += size) std::memcpy(block + offset, in + number * size, size);
+    }
+  });
+}
+
+void transpose(const Strided& target, const Address& source, Site site) {
+  using Square = std::array<uint16_t, size_t{kFractal} * kFractal>;
+  VectorCall call("Transpose", by_count(Square().size()), target.type, site);
+  const Square* in = call.operand<Square>(Use::read, Memory::ub, source, {sizeof(Square)});
+  auto* out = call.operand<Square>(Use::write, Memory::ub, target.address, {sizeof(Square)});
+  call.require_type(target.type, {int16, uint16, float16});
+  call.takes_passes(1);
+  call.issue([=] {
+    const Square old = *in;
+    for (size_t i = 0; i < old.size(); ++i) (*out)[i] = old[i % kFractal * kFractal + i / kFractal];
+  });
+}
+
+/// What it reads depends on the offsets, so it waits until they are there.
+void gather(const Strided& target, const Address& source, const Address& offsets, uint32_t count, Site site) {
+  VectorCall call("Gather", by_count(count), target.type, site);
+  if (call.empty()) return;
+  const uint64_t size = bytes_of(target.type);
+  const auto* places = call.operand<uint32_t>(Use::read, Memory::ub, offsets, {uint64_t{4} * count});
+  call.core().await_pipe(Pipe::vector);
+  std::vector<const uint8_t*> sources;
+  for (uint32_t index = 0; index < count && places != nullptr; ++index)
+    sources.push_back(call.operand(Use::read, Memory::ub, source.plus(places[index]), {size}, size));
+  const Operand out = call.declare(Use::write, target);
+  call.takes_passes(kBlockFloats);
+  call.issue([=] {
+    for (size_t index = 0; index < sources.size(); ++index) std::memcpy(out.first + index * size, sources[index], size);
   });
 }
 
 }  // namespace fourstroke::ascend::model
-
-namespace AscendC {
-
-void Add(Floats dst, Floats src0, Floats src1, int32_t count, Site site) {
-  model::elementwise("Add", dst, src0, src1, count, site, std::plus<>());
-}
-
-void Sub(Floats dst, Floats src0, Floats src1, int32_t count, Site site) {
-  model::elementwise("Sub", dst, src0, src1, count, site, std::minus<>());
-}
-
-void Max(Floats dst, Floats src0, Floats src1, int32_t count, Site site) {
-  model::elementwise("Max", dst, src0, src1, count, site, [](float a, float b) { return std::max(a, b); });
-}
-
-void Muls(Floats dst, Floats src, float scalar, int32_t count, Site site) {
-  model::elementwise("Muls", dst, src, src, count, site, [=](float x, float) { return x * scalar; });
-}
-
-void Div(Floats dst, Floats src0, Floats src1, int32_t count, Site site) {
-  model::elementwise("Div", dst, src0, src1, count, site, std::divides<>());
-}
-
-void Adds(Floats dst, Floats src, float scalar, int32_t count, Site site) {
-  model::elementwise("Adds", dst, src, src, count, site, [=](float x, float) { return x + scalar; });
-}
-
-void Maxs(Floats dst, Floats src, float scalar, int32_t count, Site site) {
-  model::elementwise("Maxs", dst, src, src, count, site, [=](float x, float) { return std::max(x, scalar); });
-}
-
-void Mins(Floats dst, Floats src, float scalar, int32_t count, Site site) {
-  model::elementwise("Mins", dst, src, src, count, site, [=](float x, float) { return std::min(x, scalar); });
-}
-
-void Abs(Floats dst, Floats src, int32_t count, Site site) {
-  model::elementwise("Abs", dst, src, src, count, site, [](float x, float) { return std::abs(x); });
-}
-
-void Adds(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
-  model::elementwise("Adds", dst, src, src, count, site,
-                     [=](int64_t x, int32_t) { return static_cast<int32_t>(x + scalar); });
-}
-
-void Muls(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
-  model::elementwise("Muls", dst, src, src, count, site,
-                     [=](int64_t x, int32_t) { return static_cast<int32_t>(x * scalar); });
-}
-
-void Maxs(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
-  model::elementwise("Maxs", dst, src, src, count, site, [=](int32_t x, int32_t) { return std::max(x, scalar); });
-}
-
-void ShiftRight(Integers dst, Integers src, int32_t scalar, int32_t count, Site site) {
-  model::elementwise("ShiftRight", dst, src, src, count, site, [=](int32_t x, int32_t) { return x >> scalar; });
-}
-
-void Brcb(Floats dst, Floats src, uint8_t repeats, const BrcbRepeatParams& params, Site site) {
-  using fourstroke::ascend::kBlockFloats;
-  model::Call call("Brcb", model::Pipe::vector, site);
-  const uint64_t count = uint64_t{repeats} * kBlockFloats;
-  const float* in = model::array_in_ub(call, model::Use::read, address_of(src), count);
-  float* out = model::array_in_ub(call, model::Use::write, address_of(dst), count * kBlockFloats);
-  call.require(params.dstBlkStride == 1 && params.dstRepStride == 8, model::HazardKind::unsupported,
-               "is modelled for a dense target only");
-  call.issue([=] {
-    for (uint64_t i = 0; i < count; ++i) std::fill_n(out + i * kBlockFloats, kBlockFloats, in[i]);
-  });
-}
-
-void Max(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
-         Site site) {
-  model::repeated("Max", dst, src0, src1, mask, repeats, params, site, [](float a, float b) { return std::max(a, b); });
-}
-
-void Exp(Floats dst, Floats src, int32_t count, Site site) {
-  model::elementwise("Exp", dst, src, src, count, site, [](float x, float) { return std::exp(x); });
-}
-
-void Ln(Floats dst, Floats src, int32_t count, Site site) {
-  model::elementwise("Ln", dst, src, src, count, site, [](float x, float) { return std::log(x); });
-}
-
-void Mul(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
-         Site site) {
-  model::repeated("Mul", dst, src0, src1, mask, repeats, params, site, std::multiplies<>());
-}
-
-void Duplicate(Floats dst, float value, int32_t count, Site site) { model::fill(address_of(dst), value, count, site); }
-
-void Duplicate(const LocalTensor<uint16_t>& dst, uint16_t value, int32_t count, Site site) {
-  model::fill(address_of(dst), value, count, site);
-}
-
-void Duplicate(Floats dst, float value, const uint64_t* mask, uint8_t repeats, uint16_t block_stride,
-               uint8_t repeat_stride, Site site) {
-  using fourstroke::ascend::kBlockFloats;
-  model::Call call("Duplicate", model::Pipe::vector, site);
-  const uint64_t stride = uint64_t{repeat_stride} * kBlockFloats;
-  const uint64_t lanes = mask[0];
-  float* first = nullptr;
-  for (uint64_t rest = lanes; rest != 0; rest &= rest + (rest & -rest)) {
-    const uint64_t skipped = std::countr_zero(rest);
-    const uint64_t run = std::countr_one(rest >> skipped);
-    auto* out = call.operand<float>(model::Use::patch, Memory::ub, address_of(dst),
-                                    {4 * run, repeats, 4 * stride, 4 * skipped});
-    if (out != nullptr) first = out - skipped;
-  }
-  call.require(lanes != 0 && mask[1] == 0, model::HazardKind::bad_parameter,
-               "masks none or more than the 64 lanes of a repeat");
-  call.require(block_stride == 1, model::HazardKind::unsupported, "is modelled for a block stride of 1 only");
-  call.issue([=] {
-    for (uint64_t repeat = 0; repeat < repeats; ++repeat) {
-      for (uint64_t rest = lanes; rest != 0; rest &= rest - 1) first[repeat * stride + std::countr_zero(rest)] = value;
-    }
-  });
-}
-
-}  // namespace AscendC

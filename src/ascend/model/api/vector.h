@@ -1,135 +1,229 @@
-// Ascend C's vector arithmetic in UB.
+// Ascend C's element-wise calls in UB. Most have two forms: with a count, and with a mask, repeats and strides.
 #pragma once
 
-#include "ascend/model/api/tensor.h"
+#include "ascend/model/api/lanes.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
 
-namespace fourstroke::ascend::model {
-
-void reduce_to_maxima(const Address& target, uint64_t step, const Address& source, const Extent& rows,
-                      int32_t block_stride, Site site);
-void cast(const Address& target, Type to, const Address& source, Type from, bool rounds, uint32_t count, Site site);
-
-}  // namespace fourstroke::ascend::model
-
 namespace AscendC {
 
-using Floats = const LocalTensor<float>&;
-using Integers = const LocalTensor<int32_t>&;
-
-/// In blocks: between the blocks of one repeat, then between repeats.
-struct BinaryRepeatParams {
-  BinaryRepeatParams(uint8_t dst_block, uint8_t src0_block, uint8_t src1_block, uint8_t dst_repeat, uint8_t src0_repeat,
-                     uint8_t src1_repeat)
-      : dstBlkStride(dst_block),
-        src0BlkStride(src0_block),
-        src1BlkStride(src1_block),
-        dstRepStride(dst_repeat),
-        src0RepStride(src0_repeat),
-        src1RepStride(src1_repeat) {}
-
-  uint8_t dstBlkStride, src0BlkStride, src1BlkStride, dstRepStride, src0RepStride, src1RepStride;
-};
-
-enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT };
-enum class ReduceType : uint8_t { MAX };
-enum class ReduceOrder : uint8_t { ORDER_ONLY_VALUE };
-
-struct BrcbRepeatParams {
-  BrcbRepeatParams(uint16_t block, uint16_t repeat) : dstBlkStride(block), dstRepStride(repeat) {}
-
-  uint16_t dstBlkStride, dstRepStride;
-};
-
-void Add(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
-void Sub(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
-void Max(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
-void Muls(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
-void Div(Floats dst, Floats src0, Floats src1, int32_t count, Site site = Site());
-void Adds(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
-void Maxs(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
-void Mins(Floats dst, Floats src, float scalar, int32_t count, Site site = Site());
-void Abs(Floats dst, Floats src, int32_t count, Site site = Site());
-void Exp(Floats dst, Floats src, int32_t count, Site site = Site());
-void Ln(Floats dst, Floats src, int32_t count, Site site = Site());
-
-void Adds(Integers dst, Integers src, int32_t scalar, int32_t count, Site site = Site());
-void Muls(Integers dst, Integers src, int32_t scalar, int32_t count, Site site = Site());
-void Maxs(Integers dst, Integers src, int32_t scalar, int32_t count, Site site = Site());
-void ShiftRight(Integers dst, Integers src, int32_t scalar, int32_t count, Site site = Site());
-
-/// A block for each of eight numbers a repeat.
-void Brcb(Floats dst, Floats src, uint8_t repeats, const BrcbRepeatParams& params, Site site = Site());
-
-/// `mask` is the number of leading lanes in each repeat.
-void Mul(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
-         Site site = Site());
-
-void Max(Floats dst, Floats src0, Floats src1, uint64_t mask, uint8_t repeats, const BinaryRepeatParams& params,
-         Site site = Site());
-
-void Duplicate(Floats dst, float value, int32_t count, Site site = Site());
-void Duplicate(const LocalTensor<uint16_t>& dst, uint16_t value, int32_t count, Site site = Site());
-/// `mask` has a bit for each lane.
-void Duplicate(Floats dst, float value, const uint64_t* mask, uint8_t repeats, uint16_t block_stride,
-               uint8_t repeat_stride, Site site = Site());
-
-template <class T, class U>
-void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, uint32_t count, Site site = Site()) {
-  model::cast(address_of(dst), model::type_of(T{}), address_of(src), model::type_of(U{}), mode != RoundMode::CAST_NONE,
-              count, site);
-}
-
-/// The target's stride counts numbers, and the source's count blocks.
-template <ReduceType kType>
-void ReduceRepeat(Floats dst, Floats src, int32_t mask, int32_t repeats, int32_t dst_repeat_stride,
-                  int32_t block_stride, int32_t repeat_stride, ReduceOrder /*order*/, Site site = Site()) {
-  const model::Extent rows{4 * static_cast<uint64_t>(mask), static_cast<uint64_t>(repeats),
-                           32 * static_cast<uint64_t>(repeat_stride)};
-  model::reduce_to_maxima(address_of(dst), dst_repeat_stride, address_of(src), rows, block_stride, site);
-}
-
-struct SoftMaxShapeInfo {
-  uint32_t srcM, srcK, oriSrcM, oriSrcK;
-};
-
-/// Opaque to kernels. The model's holds what it was made for.
-struct SoftMaxTiling {
-  SoftMaxShapeInfo shape;
-  uint32_t source_bytes, state_bytes, scratch_bytes;
-  bool update, basic_block;
-};
-
-constexpr SoftMaxTiling SoftMaxFlashV2TilingFunc(const SoftMaxShapeInfo& shape, uint32_t source_bytes,
-                                                 uint32_t state_bytes, uint32_t scratch_bytes, bool update = false,
-                                                 bool basic_block = false) {
-  return {shape, source_bytes, state_bytes, scratch_bytes, update, basic_block};
-}
+enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC };
+enum class CMPMODE : uint8_t { LT, GT, EQ, LE, GE, NE };
+enum class SELMODE : uint8_t { VSEL_CMPMASK_SPR, VSEL_TENSOR_SCALAR_MODE, VSEL_TENSOR_TENSOR_MODE };
 
 }  // namespace AscendC
 
 namespace fourstroke::ascend::model {
 
-struct SoftmaxOperands {
-  Address weights, sum, max, scores, rescale, old_sum, old_max, scratch;
+enum class Operation : uint8_t {
+  add, subtract, multiply, divide, max, min, bit_and, bit_or, shift_left, shift_right, leaky_relu,
+  exp, ln, abs, sqrt, rsqrt, reciprocal, relu, bit_not, copy,
+  scale_and_add,  ///< first * target + second
+  add_product,    ///< first * second + target
 };
 
-void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tiling,
-             const AscendC::SoftMaxShapeInfo& shape, bool update, bool basic_block, Site site);
+/// An operand that is a tensor, or one number for all lanes.
+struct Source {
+  Source(const Strided& given) : tensor(given), is_tensor(true) {}
+  Source(double value = 0) : scalar(value) {}
+
+  Strided tensor{};
+  bool is_tensor = false;
+  double scalar = 0;
+};
+
+void elementwise(const char* name, Operation operation, const Lanes& lanes, const Strided& target, const Source& first,
+                 const Source& second, Site site);
+void cast(const Lanes& lanes, const Strided& target, const Strided& source, AscendC::RoundMode mode, Site site);
+void compare(const Lanes& lanes, const Address& bits, const Strided& first, const Source& second, AscendC::CMPMODE mode,
+             Site site);
+void select(const Lanes& lanes, const Strided& target, const Address& bits, const Strided& first, const Source& second,
+            AscendC::SELMODE mode, Site site);
+void count_up(const Lanes& lanes, const Strided& target, double start, Site site);
+void broadcast_blocks(const Strided& target, const Address& source, uint32_t repeats, Site site);
+void transpose(const Strided& target, const Address& source, Site site);
+void gather(const Strided& target, const Address& source, const Address& offsets, uint32_t count, Site site);
 
 }  // namespace fourstroke::ascend::model
 
 namespace AscendC {
 
-template <class T, bool kUpdate = false, bool kReuseSource = false, bool kBasicBlock = false>
-void SoftmaxFlashV2(const LocalTensor<T>& dst, Floats sum, Floats max, Floats src, Floats exp_max, Floats in_sum,
-                    Floats in_max, const LocalTensor<uint8_t>& scratch, const SoftMaxTiling& tiling,
-                    const SoftMaxShapeInfo& shape, Site site = Site()) {
-  static_assert(std::is_same_v<T, float> && !kReuseSource);
-  model::softmax({address_of(dst), address_of(sum), address_of(max), address_of(src), address_of(exp_max),
-                  address_of(in_sum), address_of(in_max), address_of(scratch)},
-                 tiling, shape, kUpdate, kBasicBlock, site);
+#define FOURSTROKE_BINARY(Name, operation)                                                                            \
+  template <class T, class U = T>                                                                                     \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1, int32_t count,         \
+            Site site = Site()) {                                                                                     \
+    static_assert(std::is_same_v<T, U> || model::Operation::operation == model::Operation::add_product);              \
+    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),               \
+                       model::strided(src0), model::strided(src1), site);                                             \
+  }                                                                                                                   \
+  template <class T, bool kSetsMask = true>                                                                           \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, model::LaneMask mask,  \
+            uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {                                  \
+    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
+                       model::strided(dst, params.dstBlkStride, params.dstRepStride),                                 \
+                       model::strided(src0, params.src0BlkStride, params.src0RepStride),                              \
+                       model::strided(src1, params.src1BlkStride, params.src1RepStride), site);                       \
+  }
+
+#define FOURSTROKE_WITH_SCALAR(Name, operation)                                                                       \
+  template <class T, bool kSetsMask = true>                                                                           \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, int32_t count,             \
+            Site site = Site()) {                                                                                     \
+    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),               \
+                       model::strided(src), static_cast<double>(scalar), site);                                       \
+  }                                                                                                                   \
+  template <class T, bool kSetsMask = true>                                                                           \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, model::LaneMask mask,      \
+            uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) {                                   \
+    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
+                       model::strided(dst, params.dstBlkStride, params.dstRepStride),                                 \
+                       model::strided(src, params.srcBlkStride, params.srcRepStride), static_cast<double>(scalar),    \
+                       site);                                                                                         \
+  }
+
+#define FOURSTROKE_UNARY(Name, operation)                                                                             \
+  template <class T>                                                                                                  \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t count, Site site = Site()) {                \
+    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),               \
+                       model::strided(src), {}, site);                                                                \
+  }                                                                                                                   \
+  template <class T, bool kSetsMask = true>                                                                           \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, uint8_t repeats,              \
+            const UnaryRepeatParams& params, Site site = Site()) {                                                    \
+    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
+                       model::strided(dst, params.dstBlkStride, params.dstRepStride),                                 \
+                       model::strided(src, params.srcBlkStride, params.srcRepStride), {}, site);                      \
+  }
+
+// clang-format off
+FOURSTROKE_BINARY(Add, add)
+FOURSTROKE_BINARY(Sub, subtract)
+FOURSTROKE_BINARY(Mul, multiply)
+FOURSTROKE_BINARY(Div, divide)
+FOURSTROKE_BINARY(Max, max)
+FOURSTROKE_BINARY(Min, min)
+FOURSTROKE_BINARY(And, bit_and)
+FOURSTROKE_BINARY(Or, bit_or)
+FOURSTROKE_BINARY(FusedMulAdd, scale_and_add)
+FOURSTROKE_BINARY(MulAddDst, add_product)
+FOURSTROKE_WITH_SCALAR(Adds, add)
+FOURSTROKE_WITH_SCALAR(Muls, multiply)
+FOURSTROKE_WITH_SCALAR(Maxs, max)
+FOURSTROKE_WITH_SCALAR(Mins, min)
+FOURSTROKE_WITH_SCALAR(LeakyRelu, leaky_relu)
+FOURSTROKE_WITH_SCALAR(ShiftLeft, shift_left)
+FOURSTROKE_WITH_SCALAR(ShiftRight, shift_right)
+FOURSTROKE_WITH_SCALAR(Axpy, add_product)
+FOURSTROKE_UNARY(Exp, exp)
+FOURSTROKE_UNARY(Ln, ln)
+FOURSTROKE_UNARY(Abs, abs)
+FOURSTROKE_UNARY(Sqrt, sqrt)
+FOURSTROKE_UNARY(Rsqrt, rsqrt)
+FOURSTROKE_UNARY(Reciprocal, reciprocal)
+FOURSTROKE_UNARY(Relu, relu)
+FOURSTROKE_UNARY(Not, bit_not)
+
+#undef FOURSTROKE_BINARY
+#undef FOURSTROKE_WITH_SCALAR
+#undef FOURSTROKE_UNARY
+// clang-format on
+
+template <class T>
+void Duplicate(const LocalTensor<T>& dst, model::Scalar<T> value, int32_t count, Site site = Site()) {
+  model::elementwise("Duplicate", model::Operation::copy, model::by_count(count), model::strided(dst),
+                     static_cast<double>(value), {}, site);
+}
+
+template <class T, bool kSetsMask = true>
+void Duplicate(const LocalTensor<T>& dst, model::Scalar<T> value, model::LaneMask mask, uint8_t repeats,
+               uint16_t block_stride, uint8_t repeat_stride, Site site = Site()) {
+  model::elementwise("Duplicate", model::Operation::copy, model::by_mask<kSetsMask>(mask, repeats),
+                     model::strided(dst, block_stride, repeat_stride), static_cast<double>(value), {}, site);
+}
+
+template <class T, bool kSetsMask = true>
+void Copy(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, uint8_t repeats,
+          const CopyRepeatParams& params, Site site = Site()) {
+  model::elementwise("Copy", model::Operation::copy, model::by_mask<kSetsMask>(mask, repeats),
+                     model::strided(dst, params.dstStride, params.dstRepeatSize),
+                     model::strided(src, params.srcStride, params.srcRepeatSize), {}, site);
+}
+
+template <class T, class U>
+void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, uint32_t count, Site site = Site()) {
+  model::cast(model::by_count(count), model::strided(dst), model::strided(src), mode, site);
+}
+
+template <class T, class U, bool kSetsMask = true>
+void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, model::LaneMask mask, uint8_t repeats,
+          const UnaryRepeatParams& params, Site site = Site()) {
+  model::cast(model::by_mask<kSetsMask>(mask, repeats), model::strided(dst, params.dstBlkStride, params.dstRepStride),
+              model::strided(src, params.srcBlkStride, params.srcRepStride), mode, site);
+}
+
+template <class T, class U>
+void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode,
+             uint32_t count, Site site = Site()) {
+  model::compare(model::by_count(count), address_of(dst), model::strided(src0), model::strided(src1), mode, site);
+}
+
+template <class T, class U, bool kSetsMask = true>
+void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode,
+             model::LaneMask mask, uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
+  model::compare(model::by_mask<kSetsMask>(mask, repeats), address_of(dst),
+                 model::strided(src0, params.src0BlkStride, params.src0RepStride),
+                 model::strided(src1, params.src1BlkStride, params.src1RepStride), mode, site);
+}
+
+template <class T, class U>
+void CompareScalar(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode,
+                   uint32_t count, Site site = Site()) {
+  model::compare(model::by_count(count), address_of(dst), model::strided(src), static_cast<double>(scalar), mode, site);
+}
+
+template <class T, class U>
+void Compares(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode,
+              uint32_t count, Site site = Site()) {
+  CompareScalar(dst, src, scalar, mode, count, site);
+}
+
+template <class T, class U>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
+            const LocalTensor<T>& src1, SELMODE mode, uint32_t count, Site site = Site()) {
+  model::select(model::by_count(count), model::strided(dst), address_of(bits), model::strided(src0), model::strided(src1),
+                mode, site);
+}
+
+template <class T, class U>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, model::Scalar<T> scalar,
+            SELMODE mode, uint32_t count, Site site = Site()) {
+  model::select(model::by_count(count), model::strided(dst), address_of(bits), model::strided(src0),
+                static_cast<double>(scalar), mode, site);
+}
+
+template <class T>
+void CreateVecIndex(const LocalTensor<T>& dst, model::Scalar<T> start, uint32_t count, Site site = Site()) {
+  model::count_up(model::by_count(count), model::strided(dst), static_cast<double>(start), site);
+}
+
+/// A block for each of eight numbers a repeat.
+template <class T>
+void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint8_t repeats, const BrcbRepeatParams& params,
+          Site site = Site()) {
+  model::broadcast_blocks(model::strided(dst, params.dstBlkStride, params.dstRepStride), address_of(src), repeats, site);
+}
+
+/// Of 16 by 16 numbers of 16 bits.
+template <class T>
+void Transpose(const LocalTensor<T>& dst, const LocalTensor<T>& src, Site site = Site()) {
+  model::transpose(model::strided(dst), address_of(src), site);
+}
+
+/// The offsets count bytes.
+template <class T>
+void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& offsets, uint32_t base,
+            uint32_t count, Site site = Site()) {
+  model::gather(model::strided(dst), address_of(src).plus(base), address_of(offsets), count, site);
 }
 
 }  // namespace AscendC

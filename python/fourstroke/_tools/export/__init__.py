@@ -1,0 +1,1 @@
+"""The parts of `fourstroke export` that are no command line."""
