@@ -26,6 +26,7 @@ struct Launch {
   double sharers = 0;
   bool spans_by_lines = false;
   std::optional<Sample> sample{};
+  bool lenient = false;  ///< As Storage::lenient, for the cores' memories.
 };
 
 /// Of a launch's slowest group.

@@ -17,6 +17,19 @@ bool was_written_unseen(const Storage& storage, uint64_t offset) {
   return storage.memory == Memory::gm && (offset >= storage.bytes.size() || storage.bytes[offset] != Storage::kPoison);
 }
 
+/// The first unwritten byte that is more than the rest of a block, or in L1 of a fractal, whose start is written.
+std::optional<uint64_t> first_unwritten_but_padding(const Access& access) {
+  const uint64_t unit = access.storage->memory == Memory::l1 ? kFractal * kBlockBytes : kBlockBytes;
+  for (uint64_t run = 0; run < access.extent.count; ++run) {
+    const uint64_t begin = access.offset + run * access.extent.stride, end = begin + access.extent.bytes;
+    for (uint64_t from = begin; const auto gap = access.storage->shadow.first_unwritten(from, end);) {
+      if ((*gap - begin) % unit == 0) return gap;
+      from = *gap + unit - (*gap - begin) % unit;
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string Storage::name_at(uint64_t offset) const {
@@ -35,7 +48,12 @@ void judge(const Access& access, const Visit& visit, const Clock& clock, const O
   if (storage.input) return;
   const bool is_first_write =
       access.use != Use::read && storage.shadow.first_unwritten(access.offset, access.offset + 1).has_value();
-  const std::optional<Conflict> conflict = storage.shadow.touch(access, visit, clock, order);
+  std::optional<Conflict> conflict = storage.shadow.touch(access, visit, clock, order);
+  if (conflict && conflict->kind == HazardKind::unwritten && storage.lenient) {
+    const std::optional<uint64_t> gap = first_unwritten_but_padding(access);
+    if (!gap) return;
+    conflict->offset = *gap;
+  }
   if (!conflict || (conflict->kind == HazardKind::unwritten && was_written_unseen(storage, conflict->offset))) return;
   Hazard hazard{visit.place(), conflict->kind, storage.name_at(conflict->offset), describe(*conflict, access, visit)};
   if (const std::optional<Visit>& other = conflict->other) {

@@ -24,6 +24,9 @@ struct Storage {
   double l2_miss_rate = 1;
   std::vector<Label> labels{};
   Shadow shadow{};
+  /// For other people's kernels, which often move whole blocks of which they use only the start, and state the size of
+  /// a GlobalTensor loosely. Neither matters on a chip.
+  bool lenient = false;
 
   /// Such as "UB scores[1]".
   [[nodiscard]] std::string name_at(uint64_t offset) const;
