@@ -39,9 +39,10 @@ Place Core::place(const char* call, Site site, Pipe pipe) const {
 }
 
 void Core::report(HazardKind kind, const Place& place, std::string buffer, std::string message,
-                  std::optional<Place> other) {
-  if (!coroutine_.unwinding())
-    group.launch.device.log().add({place, kind, std::move(buffer), std::move(message), std::move(other)});
+                  std::optional<Place> other, std::string remedy) {
+  if (coroutine_.unwinding()) return;
+  group.launch.device.log().add(
+      {place, kind, std::move(buffer), std::move(message), std::move(other), std::move(remedy)});
 }
 
 void Core::halt() {
@@ -101,6 +102,7 @@ Group::Group(RunningLaunch& running, uint32_t place, const std::function<void()>
   };
   for (const Memory memory : {Memory::l1, Memory::l0a, Memory::l0b, Memory::l0c, Memory::ub, Memory::ub})
     add(name_of(memory), memory, asked.cores.mixed() ? chip.capacity(memory) : chip.size(memory), asked.labels);
+  add("BT", Memory::l1, chip.generation == Generation::a2 ? 1024 : 4096, {});
   for (const char* name : {"L0A_MX", "L0B_MX"}) add(name, Memory::l1, chip.size(Memory::l0a) / 16, {});
   for (int core = 0; core < kCores; ++core) {
     if (asked.cores.has(number, core)) cores_.at(core) = std::make_unique<Core>(*this, core, kernel);

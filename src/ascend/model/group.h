@@ -40,7 +40,7 @@ class Core {
   /// Returns when that pipe has too. It orders nothing: it is for a call whose accesses depend on values.
   void await_pipe(Pipe pipe);
   void report(HazardKind kind, const Place& place, std::string buffer, std::string message,
-              std::optional<Place> other = {});
+              std::optional<Place> other = {}, std::string remedy = {});
   /// Ends the launch, and does not return. It is for what would hang a chip.
   [[noreturn]] void halt();
   [[nodiscard]] Place place(const char* call, Site site, Pipe pipe = Pipe::scalar) const;
@@ -80,6 +80,8 @@ class Group {
 
   /// The cube core's addresses in UB mean the first vector core's.
   Storage& local(Memory memory, int core);
+  /// Where Mmad finds a bias. It is addressed in blocks, as L1 is.
+  Storage& bias_table() { return locals_.at(locals_.size() - 3); }
   /// L0A_MX or L0B_MX. They are addressed in blocks, as L1 is.
   Storage& mx_scales(Memory operands) { return locals_.at(locals_.size() - (operands == Memory::l0a ? 2 : 1)); }
 
