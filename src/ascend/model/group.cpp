@@ -76,7 +76,8 @@ void Core::add(Instruction&& instruction) {
   instruction.issue_cycles += static_cast<float>(std::exchange(scalar_cycles, 0));
   group.scheduler.add(index, std::move(instruction));
   ++group.launch.device.statistics().instructions;
-  if (may_yield && ++since_turn_ >= kInstructionsATurn) {
+  // A loop of nothing but waits and barriers has to yield too, or its program would fill the memory.
+  if (++since_turn_ >= (may_yield ? 1 : 2) * kInstructionsATurn) {
     since_turn_ = 0;
     coroutine_.yield();
   }
@@ -110,11 +111,12 @@ Group::Group(RunningLaunch& running, uint32_t place, const std::function<void()>
 }
 
 bool Group::run(bool even_if_ahead) {
-  constexpr uint64_t kFarAhead = 4096;
+  // No chip's queues hold as much as the second, so a core that is further ahead of a wait is stuck for good.
+  constexpr uint64_t kFarAhead = 4096, kTooFarAhead = 65536;
   bool moved = scheduler.play();
   for (const std::unique_ptr<Core>& core : cores_) {
     if (!core || core->ended() || scheduler.stalled(core->index) || launch.halted) continue;
-    if (!even_if_ahead && scheduler.backlog(core->index) > kFarAhead) continue;
+    if (scheduler.backlog(core->index) > (even_if_ahead ? kTooFarAhead : kFarAhead)) continue;
     const uint64_t before = launch.device.statistics().instructions;
     core->take_turn();
     moved |= core->ended() || launch.device.statistics().instructions != before;
