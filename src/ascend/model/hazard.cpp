@@ -39,7 +39,8 @@ JsonObject Hazard::to_json() const {
 void HazardLog::add(Hazard hazard) {
   const auto place = [](const Hazard& h) { return std::string_view(h.buffer).substr(0, h.buffer.find('[')); };
   const auto same = [&](const Hazard& known) {
-    return known.kind == hazard.kind && known.site == hazard.site && place(known) == place(hazard);
+    return known.kind == hazard.kind && known.site == hazard.site && place(known) == place(hazard) &&
+           known.remedy == hazard.remedy;
   };
   if (std::none_of(hazards_.begin(), hazards_.end(), same)) hazards_.push_back(std::move(hazard));
 }
