@@ -21,7 +21,8 @@ fourstroke_internal(fourstroke_model)
 fourstroke_optimize(fourstroke_model -O1)
 set_target_properties(fourstroke_model PROPERTIES CXX_VISIBILITY_PRESET default UNITY_BUILD ON)
 target_link_libraries(fourstroke_model PRIVATE fourstroke_model_objects Threads::Threads)
-target_link_options(fourstroke_model PRIVATE LINKER:--no-undefined)
+# A program may have functions of the same names as ours: an exported project does.
+target_link_options(fourstroke_model PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic)
 
 if(FOURSTROKE_PYTHON)
   install(TARGETS fourstroke_model LIBRARY DESTINATION fourstroke/lib COMPONENT python)

@@ -32,7 +32,7 @@ class Copy : public Call {
       : Call(name, pipe_between(memory_of(source), memory_of(target)), site), target_(target), source_(source) {
     const Memory from = memory_of(source), to = memory_of(target);
     about(target);
-    require_modelled(from <= Memory::gm || from == Memory::ub, "a source in L1 or L0");
+    require_modelled(from <= Memory::gm || from == Memory::ub, "a source in L1 or L0, in this form");
     require(to == Memory::gm || to == Memory::l1 || to == Memory::ub, HazardKind::unsupported, "cannot write ", name_of(to));
     require(from != to || from == Memory::ub || !target.storage || !source.storage, HazardKind::unsupported, "cannot copy from GM to GM");
     if (from == Memory::ub && to == Memory::l1) require_950("the path from UB to L1");
@@ -141,6 +141,23 @@ void fill_cube_memory(const Address& target, const AscendC::InitConstValueParams
   call.issue([=] {
     for (uint64_t run = 0; run < extent.count; ++run)
       fill_with(out + run * extent.stride, extent.bytes, &params.initValue, element_bytes);
+  });
+}
+
+bool is_in_bias_table(const Address& address) { return address.storage == &Core::current().group.bias_table(); }
+
+void copy_bias(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Type from, Site site) {
+  Call call("DataCopy", Pipe::mte1, site);
+  call.require_modelled(params.blockCount == 1, "a blockCount above 1 into the bias table");
+  const uint64_t bytes = params.blockLen * kBlock * (call.on_950() ? 1 : 2), count = bytes / bytes_of(from);
+  const uint8_t* in = call.operand(Use::read, Memory::l1, source, {bytes});
+  call.about(target);
+  call.require(is_in_bias_table(target), HazardKind::unsupported, "converts only on the way to the bias table");
+  uint8_t* out = call.operand(Use::write, Memory::l1, target, {4 * count}, 2 * kBlock);
+  call.issue([=] {
+    std::vector<double> values(count);
+    widen(from, in, values.data(), count);
+    narrow(from == Type::int32 ? from : Type::float32, values.data(), out, count);
   });
 }
 

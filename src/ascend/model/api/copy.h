@@ -103,6 +103,9 @@ void copy_to_nz(const Address& target, const Address& source, const AscendC::Nd2
                 uint32_t element_bytes, Site site);
 void fill_cube_memory(const Address& target, const AscendC::InitConstValueParams<uint64_t>& params,
                       uint32_t element_bytes, Site site);
+/// From L1 to the bias table, where halves become floats.
+void copy_bias(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Type from, Site site);
+bool is_in_bias_table(const Address& address);
 /// Type::other turns it off.
 void set_atomic_add(Type type);
 
@@ -118,7 +121,12 @@ void DataCopy(const model::Elements<T>& dst, const model::Elements<T>& src, uint
 template <class T>
 void DataCopy(const model::Elements<T>& dst, const model::Elements<T>& src, const DataCopyParams& params,
               Site site = Site()) {
-  model::copy_blocks(address_of(dst), address_of(src), params, site);
+  if (!is_in_bias_table(address_of(dst))) return model::copy_blocks(address_of(dst), address_of(src), params, site);
+  model::copy_bias(address_of(dst), address_of(src), params, model::kTypeOf<T>, site);
+}
+
+inline void DataCopy(const LocalTensor<float>& dst, const LocalTensor<half>& src, const DataCopyParams& params, Site site = Site()) {
+  model::copy_bias(address_of(dst), address_of(src), params, model::Type::float16, site);
 }
 
 template <class T>

@@ -64,7 +64,7 @@ struct Side {
 
 /// L0C is NZ.
 template <class Sum>
-void product(Sum* c, const Side& a, const Side& b, const AscendC::MmadParams& params, Type type) {
+void product(Sum* c, const Side& a, const Side& b, const Sum* bias, const AscendC::MmadParams& params, Type type) {
   const uint64_t k = params.k;
   const std::vector<float> left = a.values(type, k);
   const std::vector<float> right = b.values(type, k);
@@ -73,7 +73,7 @@ void product(Sum* c, const Side& a, const Side& b, const AscendC::MmadParams& pa
     for (uint64_t i = 0; i < terms.size(); ++i) terms[i] = static_cast<Sum>(right[(strip + i % kSide) * k + i / kSide]);
     for (uint64_t row = 0; row < a.outer; ++row, c += kSide) {
       std::array<Sum, kSide> sums{};
-      if (!params.cmatrixInitVal || params.isBias) std::copy_n(c, kSide, sums.begin());
+      if (!params.cmatrixInitVal || params.isBias) std::copy_n(bias != nullptr ? bias + strip : c, kSide, sums.begin());
       for (uint64_t inner = 0; inner < k; ++inner) {
         const auto factor = static_cast<Sum>(left[row * k + inner]);
         for (uint64_t lane = 0; lane < kSide; ++lane) sums[lane] += factor * terms[inner * kSide + lane];
@@ -91,7 +91,7 @@ struct Outflow {
     first = call.operand(Use::read, Memory::l0c, source, strips);
     const QuantMode_t needed = to == from ? NoQuant : to == Type::float16 ? F322F16 : F322BF16;
     call.require_modelled(to == from || (from == Type::float32 && (to == Type::float16 || to == Type::bfloat16)), "quantization");
-    call.require_modelled(shape.unitFlag == 0 && !call.core().modes.atomic_add, "unitFlag or SetAtomicAdd");
+    call.require_modelled(shape.unitFlag == 0 && !shape.isChannelSplit, "unitFlag or isChannelSplit");
     call.require(shape.quantPre == needed, HazardKind::bad_parameter, "has a quantPre that does not fit its types");
     call.require_between("nSize", shape.nSize, 1, 4095);
   }
@@ -100,13 +100,21 @@ struct Outflow {
     return {bytes_of(to) * shape.nSize, count, bytes_of(to) * shape.dstStride};
   }
 
-  void write(uint8_t* target, uint64_t first_row, uint64_t count) const {
-    std::array<double, kSide> values{};
+  /// `strip_stride` is in bytes, and makes the layout NZ.
+  void write(uint8_t* target, uint64_t first_row, uint64_t count, uint64_t strip_stride = 0, bool adds = false) const {
+    std::array<double, kSide> values{}, old{};
     for (uint64_t row = 0; row < count; ++row) {
       for (uint64_t column = 0; column < shape.nSize; column += kSide) {
+        const uint64_t width = std::min(kSide, shape.nSize - column);
+        uint8_t* out = target + (strip_stride != 0 ? column / kSide * strip_stride + bytes_of(to) * row * kSide
+                                                   : bytes_of(to) * (row * shape.dstStride + column));
         widen(from, first + 4 * (column * shape.srcStride + (first_row + row) * kSide), values.data(), kSide);
-        for (double& value : values) value = shape.reluEn && value < 0 ? 0 : value;
-        narrow(to, values.data(), target + bytes_of(to) * (row * shape.dstStride + column), std::min(kSide, shape.nSize - column));
+        if (adds) widen(to, out, old.data(), width);
+        for (uint64_t lane = 0; lane < width; ++lane) {
+          if (shape.reluEn && values[lane] < 0) values[lane] = 0;
+          if (adds) values[lane] += old[lane];
+        }
+        narrow(to, values.data(), out, width);
       }
     }
   }
@@ -120,15 +128,18 @@ struct Outflow {
 
 void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Type type,
                Site site) {
-  Call call("LoadData", Pipe::mte1, site);
+  const bool from_gm = memory_of(source) == Memory::gm, to_l1 = from_gm && memory_of(target) == Memory::l1;
+  Call call("LoadData", from_gm ? Pipe::mte2 : Pipe::mte1, site);
   if (params.repeatTimes == 0) return;
+  call.require(!from_gm || (!params.ifTranspose && (to_l1 || !call.on_950())), HazardKind::unsupported,
+               "cannot transpose from GM, nor on the 950 load L0 from there");
   call.require_modelled(params.addrMode == 0, "addrMode");
   call.require_modelled(!call.on_950() || params.startIndex + params.dstGap == 0,
                         "startIndex or dstGap on the 950, where they mean something else: use LoadData2DParamsV2");
   const Extent read{kFractalBytes, params.repeatTimes, params.srcStride * kFractalBytes, params.startIndex * kFractalBytes};
   const Extent written{kFractalBytes, params.repeatTimes, (params.dstGap + 1) * kFractalBytes};
-  const uint8_t* in = call.operand(Use::read, Memory::l1, source, read);
-  uint8_t* out = call.operand(Use::write, operand_buffer(target), target, written);
+  const uint8_t* in = call.operand(Use::read, from_gm ? Memory::gm : Memory::l1, source, read);
+  uint8_t* out = call.operand(Use::write, to_l1 ? Memory::l1 : operand_buffer(target), target, written);
   call.require(!params.ifTranspose || bytes_of(type) == 2, HazardKind::bad_parameter, "transposes 16-bit types only");
   call.issue([=] {
     for (uint64_t i = 0; i < read.count; ++i) {
@@ -200,12 +211,13 @@ void load_matrix(const Address& target, const Address& source, const AscendC::Lo
   });
 }
 
-void multiply(const Address& result, Type sums, const Address& left, const Address& right, const AscendC::MmadParams& params,
+void multiply(const Address& result, Type sums, const Address& left, const Address& right, const Address* bias, const AscendC::MmadParams& params,
               Type type, Site site) {
   const bool mx = type == Type::e4m3;
   Call call(mx ? "MmadMx" : "Mmad", Pipe::matrix, site);
   if (params.m == 0 || params.n == 0 || params.k == 0) return;
-  call.require_modelled(params.m > 1 && !params.cmatrixSource && params.unitFlag == 0, "m = 1, a bias or unitFlag");
+  call.require_modelled(params.m > 1 || (params.disableGemv && call.on_950()), "m = 1");
+  call.require_modelled(params.unitFlag == 0, "unitFlag");
   const bool floats = mx || type == Type::float16 || type == Type::bfloat16 || type == Type::float32;
   call.require(floats ? sums == Type::float32 : type == Type::int8 && sums == Type::int32, HazardKind::unsupported,
                "takes floats into float, or int8 into int32");
@@ -225,7 +237,14 @@ void multiply(const Address& result, Type sums, const Address& left, const Addre
                ", not a multiple of 64");
   const Side a = operand(Memory::l0a, left, m, call.on_950());
   const Side b = operand(Memory::l0b, right, n, true);
-  if (adds) call.operand(Use::read, Memory::l0c, result, {m * n * kArea * 4});
+  const uint8_t* start = nullptr;
+  if (adds && (bias != nullptr || params.cmatrixSource)) {
+    Storage& table = call.core().group.bias_table();
+    call.require_modelled(bias == nullptr || bias->storage == &table, "a bias that is not in C2");
+    start = call.operand(Use::read, Memory::l1, bias != nullptr ? *bias : Address{&table, 0, table.size}, {n * kSide * 4});
+  } else if (adds) {
+    call.operand(Use::read, Memory::l0c, result, {m * n * kArea * 4});
+  }
   uint8_t* c = call.operand(Use::write, Memory::l0c, result, {m * n * kArea * 4});
   call.require(result.offset % 1024 == 0, HazardKind::misaligned, "needs its result at a multiple of 1024 bytes");
   call.require_between("m", params.m, 1, 4095);
@@ -234,18 +253,30 @@ void multiply(const Address& result, Type sums, const Address& left, const Addre
   call.takes(kCubeStartCycles + static_cast<double>(m * n * k * (type == Type::float32 ? 2 : 1)));
   call.instruction().completes_in_order = (params.m / kSide) * (params.n / kSide) >= 10;
   call.issue([=] {
-    if (type == Type::int8) return product(reinterpret_cast<int32_t*>(c), a, b, params, type);
-    product(reinterpret_cast<float*>(c), a, b, params, type);
+    if (type == Type::int8) return product(reinterpret_cast<int32_t*>(c), a, b, reinterpret_cast<const int32_t*>(start), params, type);
+    product(reinterpret_cast<float*>(c), a, b, reinterpret_cast<const float*>(start), params, type);
   });
 }
 
 void move_out(const Address& target, Type to, const Address& source, Type from, const FixpipeShape& shape,
-              bool is_one_row_major_matrix, Site site) {
+              const FixpipeTarget& form, Site site) {
   Call call("Fixpipe", Pipe::fix, site);
-  call.require_modelled(is_one_row_major_matrix, "the NZ layout or several matrices");
+  const bool is_nz = form.layout == AscendC::CO2Layout::NZ, to_gm = memory_of(target) == Memory::gm;
+  const bool adds = to_gm && call.core().modes.atomic_add;
+  call.require_modelled(form.matrices == 1, "an ndNum other than 1");
+  call.require_modelled(!call.on_950() || !form.is_v220 || (to_gm && !is_nz),
+                        "FixpipeParamsV220 on the 950, except for rows in GM");
   const Outflow flow(call, source, from, to, shape);
-  uint8_t* out = call.operand(Use::write, Memory::gm, target, flow.rows(shape.mSize));
-  call.issue([=] { flow.write(out, 0, shape.mSize); });
+  const uint64_t strip_stride = !is_nz ? 0 : shape.dstStride * (form.is_v220 ? kBlockBytes : bytes_of(to));
+  const Extent strips{shape.mSize * kSide * bytes_of(to), fractals(shape.nSize), strip_stride};
+  uint8_t* out = call.operand(adds ? Use::atomic : Use::write, to_gm ? Memory::gm : Memory::l1, target,
+                              is_nz ? strips : flow.rows(shape.mSize));
+  call.require_between("dstStride", shape.dstStride, 1, UINT32_MAX);
+  call.require(!is_nz || shape.nSize % kSide == 0, HazardKind::bad_parameter, "needs a multiple of 16 columns for NZ");
+  call.require(to_gm || (is_nz && to != from), HazardKind::unsupported, "writes L1 only in NZ, and only while it converts");
+  // On the 910B, the form that writes GM has a barrier of its own.
+  call.instruction().completes_in_order = to_gm && !call.on_950();
+  call.issue([=] { flow.write(out, 0, shape.mSize, strip_stride, adds); });
 }
 
 void move_to_ub(const Address& target, Type to, const Address& source, Type from,

@@ -46,10 +46,15 @@ struct MmadParams {
   MmadParams(uint16_t rows, uint16_t columns, uint16_t depth, uint8_t unit_flag, bool from_bias, bool starts_at_zero)
       : m(rows), n(columns), k(depth), unitFlag(unit_flag), cmatrixSource(from_bias), cmatrixInitVal(starts_at_zero) {}
 
+  MmadParams(uint16_t rows, uint16_t columns, uint16_t depth, bool adds, int32_t /*offset*/, bool /*sparse*/,
+             bool /*winograd_a*/, bool /*winograd_b*/)
+      : m(rows), n(columns), k(depth), isBias(adds) {}
+
   uint16_t m = 0, n = 0, k = 0;
   bool isBias = false;
   uint8_t unitFlag = 0;
   bool cmatrixSource = false, cmatrixInitVal = true;
+  bool disableGemv = false;
 };
 
 enum class CO2Layout : uint8_t { NZ, ROW_MAJOR };
@@ -73,6 +78,15 @@ struct FixpipeShape {
   bool reluEn = false;
   QuantMode_t quantPre = NoQuant;
   uint8_t unitFlag = 0;
+  uint64_t deqScalar = 0;  ///< For kinds of quantPre that the model lacks.
+  bool isChannelSplit = false;
+};
+
+/// How Fixpipe lays out its result in GM or L1.
+struct FixpipeTarget {
+  AscendC::CO2Layout layout;
+  bool is_v220;  ///< In NZ, its dstStride counts blocks.
+  uint16_t matrices = 1;
 };
 
 void load_line(const Address& target, const Address& source, const AscendC::LoadData2DParams& params, Type type,
@@ -80,10 +94,10 @@ void load_line(const Address& target, const Address& source, const AscendC::Load
 void load_squares(const Address& target, const Address& source, const AscendC::LoadData2dTransposeParams& params,
                   Type type, Site site);
 /// E4M3 takes the scales that were loaded with it.
-void multiply(const Address& result, Type sums, const Address& left, const Address& right,
+void multiply(const Address& result, Type sums, const Address& left, const Address& right, const Address* bias,
               const AscendC::MmadParams& params, Type type, Site site);
 void move_out(const Address& target, Type to, const Address& source, Type from, const FixpipeShape& shape,
-              bool is_one_row_major_matrix, Site site);
+              const FixpipeTarget& form, Site site);
 
 }  // namespace fourstroke::ascend::model
 
@@ -93,12 +107,17 @@ struct FixpipeParamsV220 : model::FixpipeShape {
   FixpipeParamsV220() = default;
   FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t source_stride, uint32_t target_stride, bool relu)
       : FixpipeShape{n, m, source_stride, target_stride, relu} {}
+  FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t source_stride, uint32_t target_stride, bool relu, QuantMode_t quantization,
+                    int64_t scale, uint16_t matrices, uint16_t source_matrix_stride, uint16_t target_matrix_stride,
+                    uint8_t unit_flag, bool splits_channels = false)
+      : FixpipeShape{n, m, source_stride, target_stride, relu, quantization, unit_flag, static_cast<uint64_t>(scale), splits_channels},
+        ndNum(matrices), srcNdStride(source_matrix_stride), dstNdStride(target_matrix_stride) {}
 
   uint16_t ndNum = 1, srcNdStride = 0, dstNdStride = 0;
 };
 
 template <class T>
-void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params,
+void LoadData(const LocalTensor<T>& dst, const model::Elements<T>& src, const LoadData2DParams& params,
               Site site = Site()) {
   model::load_line(address_of(dst), address_of(src), params, model::kTypeOf<T>, site);
 }
@@ -109,19 +128,27 @@ void LoadDataWithTranspose(const LocalTensor<T>& dst, const LocalTensor<T>& src,
   model::load_squares(address_of(dst), address_of(src), params, model::kTypeOf<T>, site);
 }
 
-template <class Sum, class T>
+template <class Sum, class T, class Same = T>
 void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const MmadParams& params,
           Site site = Site()) {
   static_assert(model::kTypeOf<T> != model::Type::e4m3, "the model lacks Mmad of 8-bit floats without scales");
-  model::multiply(address_of(dst), model::kTypeOf<Sum>, address_of(fm), address_of(filter), params, model::kTypeOf<T>,
+  model::multiply(address_of(dst), model::kTypeOf<Sum>, address_of(fm), address_of(filter), nullptr, params, model::kTypeOf<T>,
                   site);
 }
 
+template <class Sum, class T, class Same = T, class Bias = Sum>
+void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const LocalTensor<Sum>& bias,
+          const MmadParams& params, Site site = Site()) {
+  static_assert(model::kTypeOf<T> != model::Type::e4m3, "the model lacks Mmad of 8-bit floats without scales");
+  model::multiply(address_of(dst), model::kTypeOf<Sum>, address_of(fm), address_of(filter), &address_of(bias), params,
+                  model::kTypeOf<T>, site);
+}
+
 template <class T, class U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR>
-void Fixpipe(const GlobalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
+void Fixpipe(const model::Elements<T>& dst, const LocalTensor<U>& src, const FixpipeParamsV220& params,
              Site site = Site()) {
   model::move_out(address_of(dst), model::kTypeOf<T>, address_of(src), model::kTypeOf<U>, params,
-                  kConfig.format == CO2Layout::ROW_MAJOR && params.ndNum == 1, site);
+                  {kConfig.format, true, params.ndNum}, site);
 }
 
 }  // namespace AscendC

@@ -87,6 +87,10 @@ struct BrcbRepeatParams {
 };
 
 struct CopyRepeatParams {
+  CopyRepeatParams() = default;
+  CopyRepeatParams(uint16_t dst_block, uint16_t src_block, uint16_t dst_repeat, uint16_t src_repeat)
+      : dstStride(dst_block), srcStride(src_block), dstRepeatSize(dst_repeat), srcRepeatSize(src_repeat) {}
+
   uint16_t dstStride = 1, srcStride = 1, dstRepeatSize = 8, srcRepeatSize = 8;
 };
 
@@ -110,3 +114,29 @@ inline void SetMaskNorm() { model::set_mask_counts(false); }
 }  // namespace AscendC
 
 // NOLINTEND(readability-identifier-naming)
+
+namespace fourstroke::ascend::model {
+
+// An operand with the strides that a call's parameters give it.
+
+template <class T, class Params>
+Strided as_target(const AscendC::LocalTensor<T>& tensor, const Params& params) {
+  return strided(tensor, params.dstBlkStride, params.dstRepStride);
+}
+
+template <class T>
+Strided as_first(const AscendC::LocalTensor<T>& tensor, const AscendC::UnaryRepeatParams& params) {
+  return strided(tensor, params.srcBlkStride, params.srcRepStride);
+}
+
+template <class T>
+Strided as_first(const AscendC::LocalTensor<T>& tensor, const AscendC::BinaryRepeatParams& params) {
+  return strided(tensor, params.src0BlkStride, params.src0RepStride);
+}
+
+template <class T>
+Strided as_second(const AscendC::LocalTensor<T>& tensor, const AscendC::BinaryRepeatParams& params) {
+  return strided(tensor, params.src1BlkStride, params.src1RepStride);
+}
+
+}  // namespace fourstroke::ascend::model

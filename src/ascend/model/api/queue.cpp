@@ -15,6 +15,7 @@ using Stage = PipeState::Stage;
 /// A TPipe on a cube core keeps these ids of M_MTE1 set, for the Matmul class.
 constexpr int8_t kPresetIds = 3;
 
+/// For what would hang a chip, or leave the kernel without a tensor to go on with.
 [[noreturn]] void stop(HazardKind kind, const char* call, Site site, std::string buffer, const std::string& message) {
   Core& core = Core::current();
   core.report(kind, core.place(call, site), std::move(buffer), concat(call, " ", message));
@@ -23,7 +24,10 @@ constexpr int8_t kPresetIds = 3;
 
 std::string buffer_name(const Slot& slot) { return slot.address.storage->name_at(slot.address.offset); }
 
-std::pair<Pipe, Pipe> pipes_between(Memory from, Memory to) {
+using Pipes = std::pair<Pipe, Pipe>;  ///< The one that sets an event, and the one that awaits it.
+
+Pipes pipes_of(Route route) {
+  const Memory from = memory_of(route.from), to = memory_of(route.to);
   if (from == Memory::gm) return {Pipe::mte2, to == Memory::ub ? Pipe::vector : to == Memory::l1 ? Pipe::mte1 : Pipe::matrix};
   if (from == Memory::l1) return {Pipe::mte1, Pipe::matrix};
   if (from == Memory::l0c) return {Pipe::matrix, Pipe::fix};
@@ -31,12 +35,14 @@ std::pair<Pipe, Pipe> pipes_between(Memory from, Memory to) {
   return to == Memory::l1 ? std::pair(Pipe::mte3, Pipe::mte1) : std::pair(Pipe::mte2, Pipe::mte3);
 }
 
-Address reserve(const char* kind, Memory memory, uint32_t count, uint32_t bytes, Site site) {
+Address reserve(const char* kind, AscendC::TPosition position, uint32_t count, uint32_t bytes, Site site) {
   Core& core = Core::current();
+  const Memory memory = memory_of(position);
   if (memory == Memory::gm || count == 0 || bytes == 0)
     stop(HazardKind::bad_parameter, "InitBuffer", site, name_of(memory), "needs a local position, and a buffer of 1 byte or more");
-  Storage& storage = core.group.local(memory, core.index);
-  uint64_t& end = core.pipe_state.allocated.at(static_cast<size_t>(memory));
+  Storage& storage = *local_address(position, 0, bytes, site).storage;
+  // The bias table takes the entry of GM, in which nothing is allocated here.
+  uint64_t& end = core.pipe_state.allocated.at(position == AscendC::TPosition::C2 ? 0 : static_cast<size_t>(memory));
   const Buffer buffer{end, (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes, count, memory};
   end += uint64_t{buffer.slot_bytes} * count;
   if (end > storage.size)
@@ -61,6 +67,16 @@ class QueueCall {
     stop(kind, name_, site_, std::move(buffer), message);
   }
 
+  /// For a mistake that another call of the queue has caused.
+  [[noreturn]] void refuse(HazardKind kind, const Slot& slot, Pipe pipe, const std::string& message, std::string remedy) const {
+    std::optional<Place> other;
+    if (slot.stage != Stage::free) other = core_.place("AllocTensor", slot.allocated_at, queue().producer);
+    core_.report(kind, core_.place(name_, site_, pipe), buffer_name(slot), concat(name_, " ", message), other, std::move(remedy));
+    core_.halt();
+  }
+
+  [[nodiscard]] Pipes way_back() const { return {queue().consumer, queue().producer}; }
+
   /// Null if the tensor has been freed, which is reported.
   [[nodiscard]] Slot* slot_of(const Address& tensor) const {
     if (tensor.slot == 0 || tensor.slot > state_.slots.size() || state_.slots[tensor.slot - 1].queue != number_)
@@ -68,9 +84,8 @@ class QueueCall {
     return check_not_freed(core_, tensor, name_, site_, Pipe::scalar) ? &state_.slots[tensor.slot - 1] : nullptr;
   }
 
-  /// `forward` is from the producer to the consumer.
-  void set(Slot& slot, bool forward) const {
-    const auto [from, to] = ends(forward);
+  void set(Slot& slot, Pipes pipes) const {
+    const auto [from, to] = pipes;
     // The 950's vector cores give each buffer a lock of its own, so their queues take no event id.
     const bool own_lock = core_.group.launch.device.chip().generation == Generation::a5 && core_.index != kCube;
     const uint16_t id = own_lock ? kPrivateEvents + slot.address.slot : find_event_id(pipe_pair(from, to), true, site_);
@@ -78,20 +93,16 @@ class QueueCall {
     signal_event(name_, Action::set, from, to, id, site_);
   }
 
-  void wait(Slot& slot, bool forward) const {
+  void wait(Slot& slot, Pipes pipes) const {
     if (!slot.event) return;
     const uint16_t id = *slot.event;
-    const auto [from, to] = ends(forward);
+    const auto [from, to] = pipes;
     signal_event(name_, Action::wait, from, to, id, site_);
     if (id < kPrivateEvents) release_event_id(pipe_pair(from, to), static_cast<int8_t>(id));
     slot.event.reset();
   }
 
  private:
-  [[nodiscard]] std::pair<Pipe, Pipe> ends(bool forward) const {
-    return forward ? std::pair(queue().producer, queue().consumer) : std::pair(queue().consumer, queue().producer);
-  }
-
   const char* name_;
   Site site_;
   Core& core_;
@@ -112,7 +123,8 @@ bool check_not_freed(Core& core, const Address& address, const char* call, Site 
   const Slot& slot = slots[address.slot - 1];
   core.report(HazardKind::use_after_free, core.place(call, site, pipe), buffer_name(slot),
               concat(call, " uses a tensor that FreeTensor at ", name_of(slot.freed_at), " has given back to its queue"),
-              core.place("FreeTensor", slot.freed_at, core.pipe_state.queues[slot.queue].consumer));
+              core.place("FreeTensor", slot.freed_at, core.pipe_state.queues[slot.queue].consumer),
+ "FreeTensor once, after the last use");
   return false;
 }
 
@@ -131,8 +143,10 @@ void clear_pipe(bool for_good, Site site) {
   for (uint32_t queue = 0; queue < state.queues.size(); ++queue) free_events(queue, site);
   for (const Slot& slot : state.slots) {
     if (slot.stage == Stage::free) continue;
-    core.report(HazardKind::never_freed, core.place("AllocTensor", slot.allocated_at), buffer_name(slot),
-                concat("AllocTensor takes a tensor that is ", slot.stage == Stage::queued ? "never dequeued" : "never freed"));
+    const bool is_queued = slot.stage == Stage::queued;
+    core.report(HazardKind::never_freed, core.place("AllocTensor", slot.allocated_at, state.queues[slot.queue].producer),
+                buffer_name(slot), concat("AllocTensor takes a tensor that is never ", is_queued ? "dequeued" : "freed"),
+                {}, is_queued ? "DeQue it, and FreeTensor after its last use" : "FreeTensor after its last use");
   }
   const PipeState old = std::exchange(state, {});
   if (!for_good) {
@@ -147,15 +161,15 @@ void clear_pipe(bool for_good, Site site) {
 void* current_pipe() { return Core::current().pipe_state.pipe; }
 
 Address add_buffer(AscendC::TPosition position, uint32_t bytes, Site site) {
-  return reserve("TBuf", memory_of(position), 1, bytes, site);
+  return reserve("TBuf", position, 1, bytes, site);
 }
 
 uint32_t add_queue(AscendC::TPosition from, AscendC::TPosition to, int32_t depth, uint32_t buffers, uint32_t bytes,
                    Site site) {
   PipeState& state = Core::current().pipe_state;
   const auto number = static_cast<uint32_t>(state.queues.size());
-  const auto [producer, consumer] = pipes_between(memory_of(from), memory_of(to));
-  const Address first = reserve("queue", memory_of(memory_of(to) == Memory::gm ? from : to), buffers, bytes, site);
+  const auto [producer, consumer] = pipes_of({from, to});
+  const Address first = reserve("queue", memory_of(to) == Memory::gm ? from : to, buffers, bytes, site);
   state.queues.push_back({producer, consumer, static_cast<uint32_t>(depth), static_cast<uint32_t>(state.slots.size()), buffers});
   for (uint64_t index = 0, size = first.limit - first.offset; index < buffers; ++index) {
     const uint64_t offset = first.offset + index * size;
@@ -170,35 +184,46 @@ Address allocate_tensor(uint32_t queue, Site site) {
   for (size_t probe = 0; probe < slots.size(); ++probe) {
     Slot& slot = slots[call.queue().cursor++ % slots.size()];
     if (slot.stage != Stage::free) continue;
-    call.wait(slot, false);
+    call.wait(slot, call.way_back());
     slot.stage = Stage::allocated;
     slot.allocated_at = site;
     return slot.address;
   }
-  call.refuse(HazardKind::full_queue, buffer_name(slots.front()),
-              concat("finds no free buffer, and would wait for ever: the tensor from ", name_of(slots.front().allocated_at),
-                     " has had no FreeTensor"));
+  call.refuse(HazardKind::full_queue, slots.front(), call.queue().producer,
+              concat("finds no free buffer, and would wait for ever: the tensor from ",
+                     name_of(slots.front().allocated_at), " was never freed"),
+              "FreeTensor after each tensor's last use, or more buffers in InitBuffer");
 }
 
-void enqueue(uint32_t queue, const Address& tensor, Site site) {
+void enqueue(uint32_t queue, Route route, const Address& tensor, Site site) {
   const QueueCall call("EnQue", queue, site);
+  const Pipes pipes = pipes_of(route);
   Slot* slot = call.slot_of(tensor);
   if (slot == nullptr) Core::current().halt();
-  if (slot->stage == Stage::queued) call.refuse(HazardKind::bad_parameter, buffer_name(*slot), "has a tensor that is in the queue already");
-  if (call.queue().queued.size() == call.queue().depth)
-    call.refuse(HazardKind::full_queue, buffer_name(*slot), concat("finds the queue full at its depth of ", call.queue().depth));
+  if (slot->stage == Stage::queued)
+    call.refuse(HazardKind::bad_parameter, *slot, pipes.first, "has a tensor that is in the queue already", "DeQue first");
+  if (call.queue().queued.size() == call.queue().depth) {
+    call.refuse(HazardKind::full_queue, Core::current().pipe_state.slots[call.queue().queued.front()], pipes.first,
+                concat("finds the queue full at its depth of ", call.queue().depth), "DeQue first, or a deeper queue");
+  }
   call.queue().queued.push_back(tensor.slot - 1);
   slot->stage = Stage::queued;
-  call.set(*slot, true);
+  call.set(*slot, pipes);
 }
 
-Address dequeue(uint32_t queue, Site site) {
+Address dequeue(uint32_t queue, Route route, const Address* wanted, Site site) {
   const QueueCall call("DeQue", queue, site);
   std::deque<uint32_t>& queued = call.queue().queued;
-  if (queued.empty()) call.refuse(HazardKind::empty_queue, buffer_name(call.slots().front()), "finds the queue empty: no EnQue has come before it");
-  Slot& slot = Core::current().pipe_state.slots[queued.front()];
-  queued.pop_front();
-  call.wait(slot, true);
+  const auto next = wanted != nullptr ? std::find(queued.begin(), queued.end(), wanted->slot - 1) : queued.begin();
+  if (next == queued.end()) {
+    // The tensor that was allocated last is most likely the one that lacks its EnQue.
+    const Slot& latest = call.slots()[(call.queue().cursor - 1) % call.slots().size()];
+    call.refuse(HazardKind::empty_queue, latest, pipes_of(route).second, "finds the queue empty",
+                "an EnQue before each DeQue");
+  }
+  Slot& slot = Core::current().pipe_state.slots[*next];
+  queued.erase(next);
+  call.wait(slot, pipes_of(route));
   slot.stage = Stage::dequeued;
   return slot.address;
 }
@@ -207,17 +232,18 @@ void free_tensor(uint32_t queue, const Address& tensor, Site site) {
   const QueueCall call("FreeTensor", queue, site);
   Slot* slot = call.slot_of(tensor);
   if (slot == nullptr) return;
-  if (slot->stage == Stage::queued) call.refuse(HazardKind::bad_parameter, buffer_name(*slot), "has a tensor that is still in the queue: DeQue comes first");
+  if (slot->stage == Stage::queued) 
+ call.refuse(HazardKind::bad_parameter, *slot, call.queue().consumer, "has a tensor that is still in the queue", "DeQue first");
   slot->stage = Stage::free;
   slot->freed_at = site;
   ++slot->address.generation;
-  call.set(*slot, false);
+  call.set(*slot, call.way_back());
 }
 
 void free_events(uint32_t queue, Site site) {
   const QueueCall call("FreeAllEvent", queue, site);
   for (Slot& slot : call.slots()) {
-    if (slot.stage == Stage::free) call.wait(slot, false);
+    if (slot.stage == Stage::free) call.wait(slot, call.way_back());
   }
 }
 

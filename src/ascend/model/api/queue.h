@@ -15,8 +15,13 @@ Address add_buffer(AscendC::TPosition position, uint32_t bytes, Site site);
 uint32_t add_queue(AscendC::TPosition from, AscendC::TPosition to, int32_t depth, uint32_t buffers, uint32_t bytes,
                    Site site);
 Address allocate_tensor(uint32_t queue, Site site);
-void enqueue(uint32_t queue, const Address& tensor, Site site);
-Address dequeue(uint32_t queue, Site site);
+/// The two ends of one hand-over, which are mostly those of the queue.
+struct Route {
+  AscendC::TPosition from, to;
+};
+void enqueue(uint32_t queue, Route route, const Address& tensor, Site site);
+/// Takes the oldest tensor, or the one that is `wanted`.
+Address dequeue(uint32_t queue, Route route, const Address* wanted, Site site);
 void free_tensor(uint32_t queue, const Address& tensor, Site site);
 void free_events(uint32_t queue, Site site);
 int32_t queued_tensors(uint32_t queue, Site site);
@@ -29,7 +34,7 @@ void release_event_id(int pipes, int8_t id);
 constexpr AscendC::TPosition queue_end(AscendC::TPosition position, bool source) {
   using AscendC::TPosition;
   if (position == TPosition::VECOUT || position == TPosition::CO1) return source ? position : TPosition::GM;
-  if (position == TPosition::A2 || position == TPosition::B2) return source ? TPosition::A1 : position;
+  if (position == TPosition::A2 || position == TPosition::B2 || position == TPosition::C2) return source ? TPosition::A1 : position;
   return source && position != TPosition::VECCALC ? TPosition::GM : position;
 }
 
@@ -39,10 +44,9 @@ constexpr AscendC::TPosition queue_end(AscendC::TPosition position, bool source)
 
 namespace AscendC {
 
-template <TPosition kFrom, TPosition kTo, int32_t kDepth>
+/// A queue of depth 0 hands over tensors in place, in any order. The mask only names layouts.
+template <TPosition kFrom, TPosition kTo, int32_t kDepth, int kMask = 0>
 class TQueBind {
-  static_assert(kDepth > 0, "the model lacks queues of depth 0");
-
  public:
   template <class T>
   LocalTensor<T> AllocTensor(Site site = Site()) {
@@ -50,14 +54,34 @@ class TQueBind {
   }
 
   template <class T>
+  void AllocTensor(LocalTensor<T>& tensor, Site site = Site()) {
+    tensor = AllocTensor<T>(site);
+  }
+
+  template <TPosition kSource, TPosition kTarget, class T>
   bool EnQue(const LocalTensor<T>& tensor, Site site = Site()) {
-    model::enqueue(number_, address_of(tensor), site);
+    model::enqueue(number_, {kSource, kTarget}, address_of(tensor), site);
     return true;
   }
 
   template <class T>
+  bool EnQue(const LocalTensor<T>& tensor, Site site = Site()) {
+    return EnQue<kFrom, kTo>(tensor, site);
+  }
+
+  template <TPosition kSource, TPosition kTarget, class T>
   LocalTensor<T> DeQue(Site site = Site()) {
-    return LocalTensor<T>(model::dequeue(number_, site));
+    return LocalTensor<T>(model::dequeue(number_, {kSource, kTarget}, nullptr, site));
+  }
+
+  template <class T>
+  LocalTensor<T> DeQue(Site site = Site()) {
+    return DeQue<kFrom, kTo, T>(site);
+  }
+
+  template <class T>
+  void DeQue(LocalTensor<T>& tensor, Site site = Site()) {
+    model::dequeue(number_, {kFrom, kTo}, &address_of(tensor), site);
   }
 
   template <class T>
@@ -76,8 +100,8 @@ class TQueBind {
   uint32_t number_ = ~0U;
 };
 
-template <TPosition kPosition, int32_t kDepth>
-class TQue : public TQueBind<model::queue_end(kPosition, true), model::queue_end(kPosition, false), kDepth> {};
+template <TPosition kPosition, int32_t kDepth, int kMask = 0>
+class TQue : public TQueBind<model::queue_end(kPosition, true), model::queue_end(kPosition, false), kDepth, kMask> {};
 
 /// It orders nothing.
 template <TPosition kPosition = TPosition::VECCALC>
@@ -106,6 +130,14 @@ class TBuf {
   }
 
   template <class T>
+  LocalTensor<T> DeQue() {
+    return Get<T>();
+  }
+
+  template <class T>
+  void EnQue(const LocalTensor<T>& /*tensor*/) {}
+
+  template <class T>
   void FreeTensor(LocalTensor<T>& /*tensor*/) {}
 
  private:
@@ -120,9 +152,9 @@ class TPipe {
   TPipe& operator=(const TPipe&) = delete;
   ~TPipe() { Destroy(site_); }
 
-  template <TPosition kFrom, TPosition kTo, int32_t kDepth>
-  bool InitBuffer(TQueBind<kFrom, kTo, kDepth>& queue, uint8_t buffers, uint32_t bytes, Site site = Site()) {
-    queue.number_ = model::add_queue(kFrom, kTo, kDepth, buffers, bytes, site);
+  template <TPosition kFrom, TPosition kTo, int32_t kDepth, int kMask>
+  bool InitBuffer(TQueBind<kFrom, kTo, kDepth, kMask>& queue, uint8_t buffers, uint32_t bytes, Site site = Site()) {
+    queue.number_ = model::add_queue(kFrom, kTo, kDepth != 0 ? kDepth : buffers, buffers, bytes, site);
     return true;
   }
 
@@ -151,6 +183,7 @@ class TPipe {
     model::release_event_id(static_cast<int>(kEvent), id);
   }
 
+  void Init(Site site = Site()) { model::current_pipe() == this ? Reset(site) : model::start_pipe(this, site); }
   void Reset(Site site = Site()) { model::clear_pipe(false, site); }
 
   void Destroy(Site site = Site()) {
@@ -161,12 +194,12 @@ class TPipe {
   Site site_;
 };
 
-enum class Hardware : uint8_t { UB, L1, L0A, L0B, L0C };
+enum class Hardware : uint8_t { UB, L1, L0A, L0B, L0C, BIAS };
 
 template <Hardware kMemory = Hardware::UB>
 class LocalMemAllocator {
   static constexpr TPosition kPositions[] = {TPosition::VECCALC, TPosition::A1, TPosition::A2, TPosition::B2,
-                                             TPosition::CO1};
+                                             TPosition::CO1, TPosition::C2};
   static constexpr TPosition kUsual = kPositions[static_cast<int>(kMemory)];
 
  public:

@@ -78,7 +78,7 @@ namespace AscendC {
   }
 
 #define FOURSTROKE_REDUCE_ALL(Name, type)                                                                             \
-  template <class T>                                                                                                  \
+  template <class T, bool kSetsMask = true> \
   void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& work, int32_t count,          \
             bool with_index = false, Site site = Site()) {                                                            \
     const auto order = with_index ? ReduceOrder::ORDER_VALUE_INDEX : ReduceOrder::ORDER_ONLY_VALUE;                   \
@@ -124,6 +124,18 @@ void ReduceDataBlock(const LocalTensor<T>& dst, const LocalTensor<T>& src, model
                      int32_t dst_stride, int32_t block_stride, int32_t repeat_stride, Site site = Site()) {
   model::reduce({"ReduceDataBlock", kType, model::Reach::block}, model::by_mask<kSetsMask>(mask, repeats),
                 address_of(dst), dst_stride, model::strided(src, block_stride, repeat_stride), site);
+}
+
+template <ReduceType kType, class T, class U = T, bool kSetsMask = true>
+void ReducePairElem(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, int32_t repeats,
+                    int32_t dst_stride, int32_t block_stride, int32_t repeat_stride, Site site = Site()) {
+  PairReduceSum<T, kSetsMask>(dst, src, repeats, mask, dst_stride, block_stride, repeat_stride, site);
+}
+
+template <class T, bool kSetsMask = true>
+void RepeatReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t repeats, int32_t mask,
+                     int32_t /*dst_block_stride*/, int32_t block_stride, int32_t dst_stride, int32_t repeat_stride, Site site = Site()) {
+  WholeReduceSum<T, kSetsMask>(dst, src, mask, repeats, dst_stride, block_stride, repeat_stride, ReduceOrder::ORDER_ONLY_VALUE, site);
 }
 
 template <class T, bool kUpdate = false, bool kReuseSource = false, bool kBasicBlock = false>

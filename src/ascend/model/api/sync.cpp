@@ -88,6 +88,18 @@ void sync_all(bool vector_cores_only, Site site) {
   }
 }
 
+/// It orders what the other form does, so only its counters need a look.
+void sync_all_in_software(const Address& counters, int32_t cores, Site site) {
+  const Identity own = identity();
+  if (own.is_cube) return;
+  const int64_t all = own.blocks * own.vector_cores;
+  Call call("SyncAll", Pipe::mte2, site);
+  call.require_modelled(cores == 0 || cores == all, "only some of the cores");
+  const uint8_t* first = call.operand(Use::read, Memory::gm, counters, {static_cast<uint64_t>(all) * kBlockBytes});
+  call.require(first == nullptr || first[0] == 0, HazardKind::bad_parameter, "needs its workspace in GM filled with zeros");
+  sync_all(true, site);
+}
+
 void reset_modes() {
   Modes& modes = Core::current().modes;
   modes = {.saturates = modes.saturates};

@@ -3,7 +3,7 @@
 
 #include <cstdio>
 
-#include "ascend/model/api/numbers.h"
+#include "ascend/model/api/tensor.h"
 
 namespace fourstroke::ascend::model {
 
@@ -20,13 +20,14 @@ void event(Action action, int pipes, int32_t id, Site site);
 void cross_core_flag(Action action, uint8_t mode, Pipe pipe, uint16_t id, Site site);
 void barrier(Pipe pipe, Site site);
 void sync_all(bool vector_cores_only, Site site);
+void sync_all_in_software(const Address& counters, int32_t cores, Site site);
 void reset_modes();
 /// The model cannot see a kernel's scalar arithmetic. A kernel may tell it, for the estimate's sake.
 void charge_scalar_work(uint32_t operations, uint32_t divisions);
 
 template <class T>
 auto printable(T value) {
-  if constexpr (kTypeOf<T> == Type::float16 || kTypeOf<T> == Type::bfloat16) {
+  if constexpr (kIsShortFloat<T>) {
     return static_cast<float>(value);
   } else {
     return value;
@@ -68,6 +69,7 @@ enum class HardEvent : uint8_t {
   FOURSTROKE_EVENT(M, S),
   FOURSTROKE_EVENT(FIX, MTE3),
   FOURSTROKE_EVENT(V, V),
+  FOURSTROKE_EVENT(FIX, FIX),
 };
 
 #undef FOURSTROKE_EVENTS
@@ -109,6 +111,12 @@ void PipeBarrier(Site site = Site()) {
 template <bool kVectorCoresOnly = true>
 void SyncAll(Site site = Site()) {
   model::sync_all(kVectorCoresOnly, site);
+}
+
+template <bool kVectorCoresOnly = true>
+void SyncAll(const GlobalTensor<int32_t>& counters, const LocalTensor<int32_t>& /*scratch*/, int32_t cores = 0,
+             Site site = Site()) {
+  model::sync_all_in_software(address_of(counters), cores, site);
 }
 
 /// The model's scalar stores need no such barrier before a flag on PIPE_S.

@@ -1,5 +1,6 @@
 #include "ascend/model/api/tensor.h"
 
+#include <cstdio>
 #include <cstring>
 
 #include "ascend/model/api/arch3510.h"
@@ -22,7 +23,7 @@ bool compiler_syncs(const Call& call) { return call.launch().compiled.auto_sync 
 
 Memory memory_of(AscendC::TPosition position) {
   using enum Memory;
-  return std::array{gm, l1, l0a, l1, l0b, l0c, gm, ub, ub, ub}.at(static_cast<size_t>(position));
+  return std::array{gm, l1, l0a, l1, l0b, l1, l1, l0c, gm, ub, ub, ub}.at(static_cast<size_t>(position));
 }
 
 Address local_address(AscendC::TPosition position, uint64_t offset, uint64_t bytes, Site site) {
@@ -33,18 +34,33 @@ Address local_address(AscendC::TPosition position, uint64_t offset, uint64_t byt
     core.report(HazardKind::bad_parameter, core.place("LocalTensor", site), name_of(memory),
                 "LocalTensor has no elements, which stops the vendor's CPU debugging");
   }
-  return {&core.group.local(memory, core.index), offset, offset + bytes};
+  Storage& storage = position == AscendC::TPosition::C2 ? core.group.bias_table() : core.group.local(memory, core.index);
+  return {&storage, offset, offset + bytes};
 }
 
 Address global_address(const void* pointer, uint64_t bytes) {
   Storage* storage = Core::current().group.launch.device.storage_at(pointer);
   if (storage == nullptr) return {};
   const auto offset = static_cast<uint64_t>(static_cast<const uint8_t*>(pointer) - storage->bytes.data());
-  return {storage, offset, bytes != kToItsEnd ? offset + bytes : storage->size};
+  return {storage, offset, bytes != kToItsEnd && !storage->lenient ? offset + bytes : storage->size};
 }
 
 void* pointer_to(const Address& address) {
   return address.storage != nullptr ? address.storage->bytes.data() + address.offset : nullptr;
+}
+
+void dump_tensor(const Address& address, Type type, uint32_t label, uint32_t count, Site site) {
+  if (count == 0) return;
+  Call call("DumpTensor", Pipe::scalar, site);
+  call.require_modelled(type != Type::other, "this element type");
+  const uint8_t* first = call.operand(Use::read, memory_of(address), address, {count * bytes_of(type)}, 1);
+  if (first == nullptr) return;
+  for (int pipe = 0; pipe < kPipes; ++pipe) call.core().await_pipe(static_cast<Pipe>(pipe));
+  std::vector<double> values(count);
+  widen(type, first, values.data(), count);
+  std::printf("DumpTensor %u (%s):", label, core_name(call.core().group.number, call.core().index).c_str());
+  for (const double value : values) std::printf(" %.10g", value);
+  std::printf("\n");
 }
 
 void load_scalar(const char* name, const Address& address, void* value, uint64_t bytes, bool by_tensor, Site site) {

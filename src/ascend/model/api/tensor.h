@@ -10,6 +10,8 @@ inline constexpr uint64_t kToItsEnd = ~uint64_t{0};
 Address local_address(AscendC::TPosition position, uint64_t offset, uint64_t bytes, Site site);
 Address global_address(const void* pointer, uint64_t bytes = kToItsEnd);
 void* pointer_to(const Address& address);
+/// Waits until the core's pipes have written the values, but orders nothing.
+void dump_tensor(const Address& address, Type type, uint32_t label, uint32_t count, Site site);
 /// `by_tensor` tells GetValue and SetValue, which the compiler can synchronize, from calls that take a pointer.
 void load_scalar(const char* name, const Address& address, void* value, uint64_t bytes, bool by_tensor, Site site);
 void store_scalar(const char* name, const Address& address, const void* value, uint64_t bytes, bool by_tensor, Site site);
@@ -27,8 +29,13 @@ class Elements {
     Site site;
 
     operator T() const { return tensor.GetValue(index, site); }
+    template <class Float, class = std::enable_if_t<kIsShortFloat<T> && std::is_same_v<Float, float>>>
+    operator Float() const {
+      return tensor.GetValue(index, site);
+    }
+    void operator+=(T value) const { *this = static_cast<T>(tensor.GetValue(index, site) + value); }
     void operator=(T value) const { tensor.SetValue(index, value, site); }  // NOLINT(misc-unconventional-assign-operator)
-    void operator=(const Element& other) const { *this = T(other); }        // NOLINT(misc-unconventional-assign-operator)
+    void operator=(const Element& other) const { *this = other.tensor.GetValue(other.index, other.site); }        // NOLINT(misc-unconventional-assign-operator)
   };
 
   // NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
@@ -46,8 +53,6 @@ class Elements {
   }
 
   Element operator()(uint64_t index, Site site = Site()) const { return {*this, index, site}; }
-  [[nodiscard]] T* GetPhyAddr(uint64_t index = 0) const { return static_cast<T*>(pointer_to(address_)) + index; }
-  [[nodiscard]] uint32_t GetSize() const { return static_cast<uint32_t>((address_.limit - address_.offset) / sizeof(T)); }
 
   // NOLINTEND(readability-identifier-naming)
 
@@ -75,32 +80,62 @@ class LocalTensor : public model::Elements<T> {
 
   template <class Other>
   [[nodiscard]] LocalTensor<Other> ReinterpretCast() const {
-    return LocalTensor<Other>(this->address_);
+    LocalTensor<Other> other(this->address_);
+    other.bytes_ = bytes_;
+    return other;
   }
 
   /// On a chip this changes what GetSize() says, and no bound. So the model keeps the bound too.
-  void SetSize(uint32_t count) { size_ = count; }
-  [[nodiscard]] uint32_t GetSize() const { return size_ != 0 ? size_ : model::Elements<T>::GetSize(); }
+  void SetSize(uint32_t count) { bytes_ = count * sizeof(T); }
+  [[nodiscard]] uint32_t GetSize() const { return GetLength() / sizeof(T); }
+  [[nodiscard]] uint32_t GetLength() const { return bytes_ != 0 ? bytes_ : this->address_.limit - this->address_.offset; }
+
+  /// The model would not see what a kernel does through the pointer.
+  uint64_t GetPhyAddr(uint32_t /*index*/ = 0) const {
+    static_assert(sizeof(T) == 0, "the model lacks LocalTensor::GetPhyAddr");
+    return 0;
+  }
 
  private:
-  uint32_t size_ = 0;
+  template <class>
+  friend class LocalTensor;
+
+  uint32_t bytes_ = 0;
 };
 
 enum class CacheMode : uint8_t { CACHE_MODE_DISABLE = 0, CACHE_MODE_NORMAL = 1 };
+enum class CacheRwMode : uint8_t { READ = 1, WRITE, RW };
 
 template <class T>
 class GlobalTensor : public model::Elements<T> {
  public:
   void SetGlobalBuffer(T* buffer) { this->address_ = model::global_address(buffer); }
-  void SetGlobalBuffer(T* buffer, uint64_t count) { this->address_ = model::global_address(buffer, count * sizeof(T)); }
+
+  void SetGlobalBuffer(T* buffer, uint64_t count) {
+    this->address_ = model::global_address(buffer, count * sizeof(T));
+    size_ = count;
+  }
+
+  template <CacheRwMode kAccesses = CacheRwMode::RW>
   void SetL2CacheHint(CacheMode /*mode*/) {}
 
+  [[nodiscard]] uint64_t GetSize() const { return size_; }
+  [[nodiscard]] T* GetPhyAddr(uint64_t index = 0) const { return static_cast<T*>(pointer_to(this->address_)) + index; }
+
   GlobalTensor operator[](uint64_t offset) const {
-    GlobalTensor rest;
+    GlobalTensor rest = *this;
     rest.address_ = this->address_.plus(offset * sizeof(T));
     return rest;
   }
+
+ private:
+  uint64_t size_ = 0;
 };
+
+template <class T>
+void DumpTensor(const model::Elements<T>& tensor, uint32_t label, uint32_t count, Site site = Site()) {
+  model::dump_tensor(address_of(tensor), model::kTypeOf<T>, label, count, site);
+}
 
 /// The model has no data cache: what one scalar unit stores, all cores see.
 enum class CacheLine : uint8_t { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };

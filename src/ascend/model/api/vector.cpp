@@ -61,6 +61,8 @@ void apply(Operation operation, bool integers, const Values& first, const Values
     case Operation::shift_left: return on_bits([](uint64_t a, uint64_t b) { return static_cast<uint32_t>(a << (b & 63)); });
     case Operation::shift_right: return on_bits([](int64_t a, int64_t b) { return a >> (b & 63); });
     case Operation::leaky_relu: return each([](double a, double b, double) { return a < 0 ? a * b : a; });
+    case Operation::add_relu: return each([](double a, double b, double) { return a + b < 0 ? 0 : a + b; });
+    case Operation::subtract_relu: return each([](double a, double b, double) { return a < b ? 0 : a - b; });
     case Operation::exp: return each([](double a, double, double) { return std::exp(static_cast<float>(a)); });
     case Operation::ln: return each([](double a, double, double) { return std::log(a); });
     case Operation::abs: return each([](double a, double, double) { return std::abs(a); });
@@ -110,6 +112,7 @@ double rounded(double value, AscendC::RoundMode mode) {
   if (mode == CAST_FLOOR) return std::floor(value);
   if (mode == CAST_CEIL) return std::ceil(value);
   if (mode == CAST_TRUNC) return std::trunc(value);
+  if (mode == CAST_ODD) return value == std::floor(value) ? value : 2 * std::floor(value / 2) + 1;
   return mode == CAST_ROUND ? std::round(value) : std::nearbyint(value);
 }
 
@@ -118,6 +121,18 @@ double last_place(Type type, double value) {
   const int fraction_bits = type == float32 ? 23 : type == float16 ? 10 : type == bfloat16 ? 7 : 3;
   const int least_exponent = type == float16 ? -14 : type == e4m3 ? -6 : -126;
   return std::ldexp(1, std::clamp(std::ilogb(value), least_exponent, 127) - fraction_bits);
+}
+
+/// Packs the elements at these byte offsets.
+void move_elements(VectorCall& call, const Strided& target, const Address& source, const std::vector<uint32_t>& offsets) {
+  const uint64_t size = bytes_of(target.type);
+  std::vector<const uint8_t*> sources(offsets.size());
+  for (size_t index = 0; index < offsets.size(); ++index)
+    sources[index] = call.operand(Use::read, Memory::ub, source.plus(offsets[index]), {size}, size);
+  uint8_t* out = call.operand(Use::write, Memory::ub, target.address, {size * offsets.size()});
+  call.issue([=] {
+    for (size_t index = 0; index < sources.size(); ++index) std::memmove(out + index * size, sources[index], size);
+  });
 }
 
 }  // namespace
@@ -153,7 +168,8 @@ void cast(const Lanes& lanes, const Strided& target, const Strided& source, Asce
   if (call.empty()) return;
   const Operand in = call.declare(Use::read, source), out = call.declare(Use::write, target);
   call.require_modelled(from != int32 || to != float16, "a scale from SetDeqScale");
-  call.require(is_offered(from, to, mode != AscendC::RoundMode::CAST_NONE, call.on_950()), HazardKind::unsupported,
+  call.require(is_offered(from, to, mode != AscendC::RoundMode::CAST_NONE, call.on_950()) &&
+ (mode != AscendC::RoundMode::CAST_ODD || (from == float32 && to == float16)), HazardKind::unsupported,
                "has types or a rounding that the ", call.chip().name, " lacks");
   call.require_no_partial_overlap(target, source, false);
   call.takes_passes(1);
@@ -278,17 +294,37 @@ void transpose(const Strided& target, const Address& source, Site site) {
 void gather(const Strided& target, const Address& source, const Address& offsets, uint32_t count, Site site) {
   VectorCall call("Gather", by_count(count), target.type, site);
   if (call.empty()) return;
-  const uint64_t size = bytes_of(target.type);
   const auto* places = call.operand<uint32_t>(Use::read, Memory::ub, offsets, {uint64_t{4} * count});
+  if (!call.valid()) return;
   call.core().await_pipe(Pipe::vector);
-  std::vector<const uint8_t*> sources;
-  for (uint32_t index = 0; index < count && places != nullptr; ++index)
-    sources.push_back(call.operand(Use::read, Memory::ub, source.plus(places[index]), {size}, size));
-  const Operand out = call.declare(Use::write, target);
   call.takes_passes(kBlockFloats);
-  call.issue([=] {
-    for (size_t index = 0; index < sources.size(); ++index) std::memcpy(out.first + index * size, sources[index], size);
-  });
+  // A run without values has no offsets.
+  move_elements(call, target, source, places != nullptr ? std::vector(places, places + count) : std::vector<uint32_t>(count));
+}
+
+uint64_t gather_by_bits(const Strided& target, const Address& source, const Address* bits, uint8_t pattern, uint32_t count,
+                        const AscendC::GatherMaskParams& params, Site site) {
+  constexpr std::array<uint8_t, 8> kPatterns{0, 0x55, 0xAA, 0x11, 0x22, 0x44, 0x88, 0xFF};
+  VectorCall call("GatherMask", by_count(int64_t{count} * params.repeatTimes), target.type, site);
+  if (call.empty()) return 0;
+  const Extent rows{(count + 7) / 8, params.repeatTimes, uint64_t{params.src1RepeatStride} * kBlockBytes};
+  const uint8_t* chosen = bits != nullptr ? call.operand(Use::read, Memory::ub, *bits, rows) : nullptr;
+  if (bits == nullptr) call.require_between("src1Pattern", pattern, 1, 7);
+  call.require_type(target.type, {int16, uint16, int32, uint32, float16, bfloat16, float32}, {int8, uint8});
+  if (!call.valid()) return 0;
+  if (bits != nullptr) call.core().await_pipe(Pipe::vector);
+  const auto size = static_cast<uint32_t>(bytes_of(target.type));
+  std::vector<uint32_t> offsets;
+  for (uint32_t repeat = 0; repeat < params.repeatTimes; ++repeat) {
+    for (uint32_t lane = 0; lane < count; ++lane) {
+      const uint8_t byte = chosen != nullptr ? chosen[repeat * rows.stride + lane / 8] : kPatterns.at(pattern);
+      const uint32_t block = repeat * params.src0RepeatStride + lane * size / kBlockBytes * params.src0BlockStride;
+      if ((byte >> lane % 8 & 1) != 0) offsets.push_back(block * kBlockBytes + lane * size % kBlockBytes);
+    }
+  }
+  call.takes_passes(1);
+  if (!offsets.empty()) move_elements(call, target, source, offsets);
+  return offsets.size();
 }
 
 }  // namespace fourstroke::ascend::model

@@ -7,9 +7,20 @@
 
 namespace AscendC {
 
-enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC };
+enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC, CAST_ODD };
 enum class CMPMODE : uint8_t { LT, GT, EQ, LE, GE, NE };
 enum class SELMODE : uint8_t { VSEL_CMPMASK_SPR, VSEL_TENSOR_SCALAR_MODE, VSEL_TENSOR_TENSOR_MODE };
+
+/// Strides count blocks.
+struct GatherMaskParams {
+  GatherMaskParams() = default;
+  GatherMaskParams(uint8_t block_stride, uint16_t repeats, uint16_t repeat_stride, uint8_t pattern_stride)
+      : src0BlockStride(block_stride), repeatTimes(repeats), src0RepeatStride(repeat_stride), src1RepeatStride(pattern_stride) {}
+
+  uint8_t src0BlockStride = 1;
+  uint16_t repeatTimes = 0, src0RepeatStride = 8;
+  uint8_t src1RepeatStride = 8;
+};
 
 }  // namespace AscendC
 
@@ -17,6 +28,7 @@ namespace fourstroke::ascend::model {
 
 enum class Operation : uint8_t {
   add, subtract, multiply, divide, max, min, bit_and, bit_or, shift_left, shift_right, leaky_relu,
+  add_relu, subtract_relu,
   exp, ln, abs, sqrt, rsqrt, reciprocal, relu, bit_not, copy,
   scale_and_add,  ///< first * target + second
   add_product,    ///< first * second + target
@@ -43,16 +55,19 @@ void count_up(const Lanes& lanes, const Strided& target, double start, Site site
 void broadcast_blocks(const Strided& target, const Address& source, uint32_t repeats, Site site);
 void transpose(const Strided& target, const Address& source, Site site);
 void gather(const Strided& target, const Address& source, const Address& offsets, uint32_t count, Site site);
+/// Of each repeat's `count` elements, packs those whose bit is set, and returns how many that makes. The bits are a
+/// tensor's, or without one those of a fixed `pattern`.
+uint64_t gather_by_bits(const Strided& target, const Address& source, const Address* bits, uint8_t pattern,
+                        uint32_t count, const AscendC::GatherMaskParams& params, Site site);
 
 }  // namespace fourstroke::ascend::model
 
 namespace AscendC {
 
 #define FOURSTROKE_BINARY(Name, operation)                                                                            \
-  template <class T, class U = T>                                                                                     \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1, int32_t count,         \
+  template <class T>                                                                                     \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, int32_t count,         \
             Site site = Site()) {                                                                                     \
-    static_assert(std::is_same_v<T, U> || model::Operation::operation == model::Operation::add_product);              \
     model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),               \
                        model::strided(src0), model::strided(src1), site);                                             \
   }                                                                                                                   \
@@ -60,9 +75,9 @@ namespace AscendC {
   void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, model::LaneMask mask,  \
             uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {                                  \
     model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
-                       model::strided(dst, params.dstBlkStride, params.dstRepStride),                                 \
-                       model::strided(src0, params.src0BlkStride, params.src0RepStride),                              \
-                       model::strided(src1, params.src1BlkStride, params.src1RepStride), site);                       \
+                       model::as_target(dst, params),                                 \
+                       model::as_first(src0, params),                              \
+                       model::as_second(src1, params), site);                       \
   }
 
 #define FOURSTROKE_WITH_SCALAR(Name, operation)                                                                       \
@@ -76,8 +91,8 @@ namespace AscendC {
   void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, model::LaneMask mask,      \
             uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) {                                   \
     model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
-                       model::strided(dst, params.dstBlkStride, params.dstRepStride),                                 \
-                       model::strided(src, params.srcBlkStride, params.srcRepStride), static_cast<double>(scalar),    \
+                       model::as_target(dst, params),                                 \
+                       model::as_first(src, params), static_cast<double>(scalar),    \
                        site);                                                                                         \
   }
 
@@ -91,8 +106,8 @@ namespace AscendC {
   void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, uint8_t repeats,              \
             const UnaryRepeatParams& params, Site site = Site()) {                                                    \
     model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
-                       model::strided(dst, params.dstBlkStride, params.dstRepStride),                                 \
-                       model::strided(src, params.srcBlkStride, params.srcRepStride), {}, site);                      \
+                       model::as_target(dst, params),                                 \
+                       model::as_first(src, params), {}, site);                      \
   }
 
 // clang-format off
@@ -105,7 +120,8 @@ FOURSTROKE_BINARY(Min, min)
 FOURSTROKE_BINARY(And, bit_and)
 FOURSTROKE_BINARY(Or, bit_or)
 FOURSTROKE_BINARY(FusedMulAdd, scale_and_add)
-FOURSTROKE_BINARY(MulAddDst, add_product)
+FOURSTROKE_BINARY(AddRelu, add_relu)
+FOURSTROKE_BINARY(SubRelu, subtract_relu)
 FOURSTROKE_WITH_SCALAR(Adds, add)
 FOURSTROKE_WITH_SCALAR(Muls, multiply)
 FOURSTROKE_WITH_SCALAR(Maxs, max)
@@ -113,7 +129,10 @@ FOURSTROKE_WITH_SCALAR(Mins, min)
 FOURSTROKE_WITH_SCALAR(LeakyRelu, leaky_relu)
 FOURSTROKE_WITH_SCALAR(ShiftLeft, shift_left)
 FOURSTROKE_WITH_SCALAR(ShiftRight, shift_right)
-FOURSTROKE_WITH_SCALAR(Axpy, add_product)
+#if !defined(__NPU_ARCH__) || __NPU_ARCH__ == 3510
+FOURSTROKE_WITH_SCALAR(Subs, subtract)
+FOURSTROKE_WITH_SCALAR(Divs, divide)
+#endif
 FOURSTROKE_UNARY(Exp, exp)
 FOURSTROKE_UNARY(Ln, ln)
 FOURSTROKE_UNARY(Abs, abs)
@@ -127,6 +146,34 @@ FOURSTROKE_UNARY(Not, bit_not)
 #undef FOURSTROKE_WITH_SCALAR
 #undef FOURSTROKE_UNARY
 // clang-format on
+
+// These two may add products of halves to floats.
+
+template <class T, class U>
+void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1, int32_t count, Site site = Site()) {
+  model::elementwise("MulAddDst", model::Operation::add_product, model::by_count(count), model::strided(dst),
+                     model::strided(src0), model::strided(src1), site);
+}
+
+template <class T, class U, bool kSetsMask = true>
+void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1, model::LaneMask mask,
+               uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
+  model::elementwise("MulAddDst", model::Operation::add_product, model::by_mask<kSetsMask>(mask, repeats),
+                     model::as_target(dst, params), model::as_first(src0, params), model::as_second(src1, params), site);
+}
+
+template <class T, class U>
+void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, model::Scalar<U> scalar, int32_t count, Site site = Site()) {
+  model::elementwise("Axpy", model::Operation::add_product, model::by_count(count), model::strided(dst),
+                     model::strided(src), static_cast<double>(scalar), site);
+}
+
+template <class T, class U, bool kSetsMask = true>
+void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, model::Scalar<U> scalar, model::LaneMask mask,
+          uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) {
+  model::elementwise("Axpy", model::Operation::add_product, model::by_mask<kSetsMask>(mask, repeats),
+                     model::as_target(dst, params), model::as_first(src, params), static_cast<double>(scalar), site);
+}
 
 template <class T>
 void Duplicate(const LocalTensor<T>& dst, model::Scalar<T> value, int32_t count, Site site = Site()) {
@@ -157,8 +204,8 @@ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, 
 template <class T, class U, bool kSetsMask = true>
 void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, model::LaneMask mask, uint8_t repeats,
           const UnaryRepeatParams& params, Site site = Site()) {
-  model::cast(model::by_mask<kSetsMask>(mask, repeats), model::strided(dst, params.dstBlkStride, params.dstRepStride),
-              model::strided(src, params.srcBlkStride, params.srcRepStride), mode, site);
+  model::cast(model::by_mask<kSetsMask>(mask, repeats), model::as_target(dst, params),
+              model::as_first(src, params), mode, site);
 }
 
 template <class T, class U>
@@ -171,21 +218,26 @@ template <class T, class U, bool kSetsMask = true>
 void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode,
              model::LaneMask mask, uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
   model::compare(model::by_mask<kSetsMask>(mask, repeats), address_of(dst),
-                 model::strided(src0, params.src0BlkStride, params.src0RepStride),
-                 model::strided(src1, params.src1BlkStride, params.src1RepStride), mode, site);
+                 model::as_first(src0, params),
+                 model::as_second(src1, params), mode, site);
 }
 
-template <class T, class U>
-void CompareScalar(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode,
-                   uint32_t count, Site site = Site()) {
-  model::compare(model::by_count(count), address_of(dst), model::strided(src), static_cast<double>(scalar), mode, site);
-}
+#define FOURSTROKE_COMPARE_WITH_SCALAR(Name) \
+  template <class T, class U> \
+  void Name(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode, uint32_t count, Site site = Site()) { \
+    model::compare(model::by_count(count), address_of(dst), model::strided(src), static_cast<double>(scalar), mode, site); \
+  } \
+  template <class T, class U, bool kSetsMask = true> \
+  void Name(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode, model::LaneMask mask, uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) { \
+    model::compare(model::by_mask<kSetsMask>(mask, repeats), address_of(dst), model::as_first(src, params), static_cast<double>(scalar), mode, site); \
+  }
 
-template <class T, class U>
-void Compares(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode,
-              uint32_t count, Site site = Site()) {
-  CompareScalar(dst, src, scalar, mode, count, site);
-}
+// clang-format off
+FOURSTROKE_COMPARE_WITH_SCALAR(CompareScalar)
+FOURSTROKE_COMPARE_WITH_SCALAR(Compares)
+
+#undef FOURSTROKE_COMPARE_WITH_SCALAR
+// clang-format on
 
 template <class T, class U>
 void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
@@ -199,6 +251,20 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTe
             SELMODE mode, uint32_t count, Site site = Site()) {
   model::select(model::by_count(count), model::strided(dst), address_of(bits), model::strided(src0),
                 static_cast<double>(scalar), mode, site);
+}
+
+template <class T, class U, bool kSetsMask = true>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, const LocalTensor<T>& src1,
+            SELMODE mode, model::LaneMask mask, uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
+  model::select(model::by_mask<kSetsMask>(mask, repeats), model::as_target(dst, params), address_of(bits),
+                model::as_first(src0, params), model::as_second(src1, params), mode, site);
+}
+
+template <class T, class U, bool kSetsMask = true>
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, model::Scalar<T> scalar,
+            SELMODE mode, model::LaneMask mask, uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
+  model::select(model::by_mask<kSetsMask>(mask, repeats), model::as_target(dst, params), address_of(bits),
+                model::as_first(src0, params), static_cast<double>(scalar), mode, site);
 }
 
 template <class T>
@@ -224,6 +290,20 @@ template <class T>
 void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& offsets, uint32_t base,
             uint32_t count, Site site = Site()) {
   model::gather(model::strided(dst), address_of(src).plus(base), address_of(offsets), count, site);
+}
+
+template <class T, class U>
+void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<U>& bits, bool counts, uint32_t count,
+                const GatherMaskParams& params, uint64_t& gathered, Site site = Site()) {
+  gathered = model::gather_by_bits(model::strided(dst), address_of(src), &address_of(bits), 0,
+                                   counts ? count : 256 / sizeof(T), params, site);
+}
+
+template <class T>
+void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint8_t pattern, bool counts, uint32_t count,
+                const GatherMaskParams& params, uint64_t& gathered, Site site = Site()) {
+  gathered = model::gather_by_bits(model::strided(dst), address_of(src), nullptr, pattern,
+                                   counts ? count : 256 / sizeof(T), params, site);
 }
 
 }  // namespace AscendC

@@ -1,6 +1,10 @@
 // ACL's calls, on the board.
+#include <tiling/platform/platform_ascendc.h>
+
+#include <bit>
 #include <cstring>
 
+#include "ascend/model/api/numbers.h"
 #include "ascend/model/board/board.h"
 
 namespace model = fourstroke::ascend::model;
@@ -32,7 +36,7 @@ bool touch(Board& board, const model::Visit& visit, model::Use use, const void* 
 }
 
 /// Without a source it fills. Without a stream it is the host's thread that copies, which waits for no stream.
-aclError transfer(const char* name, Site site, void* target, size_t room, const void* source, int32_t value, size_t bytes,
+aclError transfer(const char* name, Site site, void* target, size_t room, std::optional<const void*> source, int32_t value, size_t bytes,
                   aclrtMemcpyKind kind, std::optional<aclrtStream> stream) {
   const auto access = Board::get();
   Board& board = access.board;
@@ -40,17 +44,18 @@ aclError transfer(const char* name, Site site, void* target, size_t room, const 
   if (!number) return board.refuse(name, site, "names a stream that does not exist");
   if (bytes > room) return board.refuse(name, site, concat("moves ", bytes, " bytes into room for ", room));
   const model::Visit visit{.name = name, .site = site, .stream = *number};
-  const bool from_device = kind == ACL_MEMCPY_DEVICE_TO_HOST || kind == ACL_MEMCPY_DEVICE_TO_DEVICE;
-  const bool to_device = kind == ACL_MEMCPY_HOST_TO_DEVICE || kind == ACL_MEMCPY_DEVICE_TO_DEVICE;
+  const auto on_device = [&](const void* address, aclrtMemcpyKind one_way) {
+    if (kind == ACL_MEMCPY_DEFAULT) return board.device.storage_at(address) != nullptr;
+    return kind == one_way || kind == ACL_MEMCPY_DEVICE_TO_DEVICE;
+  };
+  const bool from_device = on_device(source.value_or(nullptr), ACL_MEMCPY_DEVICE_TO_HOST);
+  const bool to_device = on_device(target, ACL_MEMCPY_HOST_TO_DEVICE);
   if (bytes == 0) return ACL_SUCCESS;
-  if (source != nullptr && !touch(board, visit, model::Use::read, source, bytes, from_device)) return board.last_error;
+  if (source == nullptr || target == nullptr) return board.refuse(name, site, "has a null pointer");
+  if (source && !touch(board, visit, model::Use::read, *source, bytes, from_device)) return board.last_error;
   if (!touch(board, visit, model::Use::by_product, target, bytes, to_device)) return board.last_error;
-  source != nullptr ? std::memmove(target, source, bytes) : std::memset(target, value, bytes);
+  source ? std::memmove(target, *source, bytes) : std::memset(target, value, bytes);
   return ACL_SUCCESS;
-}
-
-aclrtMemcpyKind kind_for_fill(const void* target) {
-  return Board::get()->device.storage_at(target) != nullptr ? ACL_MEMCPY_HOST_TO_DEVICE : ACL_MEMCPY_HOST_TO_HOST;
 }
 
 template <class T>
@@ -87,6 +92,8 @@ aclError aclrtGetDevice(int32_t* device) { return give(device, 0); }
 aclError aclrtResetDevice(int32_t device) { return aclrtSetDevice(device); }
 const char* aclrtGetSocName() { return Board::get()->device.chip().soc.data(); }
 
+aclError aclrtGetRunMode(aclrtRunMode* mode) { return give(mode, ACL_HOST); }
+
 aclError aclrtGetDeviceInfo(uint32_t device, aclrtDevAttr attribute, int64_t* value) {
   if (device != 0) return ACL_ERROR_INVALID_PARAM;
   return give(value, int64_t{Board::get()->device.chip().cores} * (attribute == ACL_DEV_ATTR_VECTOR_CORE_NUM ? 2 : 1));
@@ -103,7 +110,10 @@ aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy /*policy
   constexpr size_t kMostBytes = size_t{1} << 33;
   if (bytes == 0) return Board::get()->refuse("aclrtMalloc", site, "asks for 0 bytes");
   if (bytes > kMostBytes) return ACL_ERROR_BAD_ALLOC;
-  return give(address, Board::get()->device.allocate("of " + name_of(site), bytes));
+  const auto access = Board::get();
+  uint8_t* allocation = access->device.allocate("of " + name_of(site), bytes);
+  access->device.storage_at(allocation)->lenient = true;
+  return give(address, allocation);
 }
 
 aclError aclrtFree(void* address, Site site) {
@@ -129,11 +139,11 @@ aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t 
 }
 
 aclError aclrtMemset(void* target, size_t room, int32_t value, size_t bytes, Site site) {
-  return transfer("aclrtMemset", site, target, room, nullptr, value, bytes, kind_for_fill(target), std::nullopt);
+  return transfer("aclrtMemset", site, target, room, std::nullopt, value, bytes, ACL_MEMCPY_DEFAULT, std::nullopt);
 }
 
 aclError aclrtMemsetAsync(void* target, size_t room, int32_t value, size_t bytes, aclrtStream stream, Site site) {
-  return transfer("aclrtMemsetAsync", site, target, room, nullptr, value, bytes, kind_for_fill(target), stream);
+  return transfer("aclrtMemsetAsync", site, target, room, std::nullopt, value, bytes, ACL_MEMCPY_DEFAULT, stream);
 }
 
 aclError aclrtCreateStream(aclrtStream* stream) {
@@ -151,6 +161,10 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 
 aclError aclrtSynchronizeStream(aclrtStream stream) {
   return with_stream(stream, [](Board& board, uint32_t number) { board.wait_for(number); });
+}
+
+aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t /*milliseconds*/) {
+  return aclrtSynchronizeStream(stream);
 }
 
 aclError aclrtSynchronizeDevice() {
@@ -186,6 +200,18 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
 
 aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent end) {
   return give(milliseconds, static_cast<float>((event_at(end).us - event_at(start).us) / 1000));
+}
+
+float aclFloat16ToFloat(aclFloat16 bits) { return std::bit_cast<half>(bits); }
+aclFloat16 aclFloatToFloat16(float value) { return half(value).bits; }
+
+uint32_t platform_ascendc::PlatformAscendC::GetCoreNumAic() const { return Board::get()->device.chip().cores; }
+
+void platform_ascendc::PlatformAscendC::GetCoreMemSize(CoreMemType memory, uint64_t& bytes) const {
+  using enum fourstroke::ascend::Memory;
+  const fourstroke::ascend::Chip& chip = Board::get()->device.chip();
+  const auto place = std::array{l0a, l0b, l0c, l1, gm, ub}.at(static_cast<size_t>(memory));
+  bytes = place == gm ? static_cast<uint64_t>(chip.l2_megabytes) << 20 : chip.capacity(place);
 }
 
 // NOLINTEND(readability-identifier-naming)

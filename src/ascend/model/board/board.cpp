@@ -1,11 +1,13 @@
 #include "ascend/model/board/board.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
 
+#include "ascend/model/api/sync.h"
 #include "ascend/model/call.h"
 #include "ascend/model/usage.h"
 
@@ -14,8 +16,14 @@ namespace {
 
 constexpr uint32_t kDefaultStream = 1, kMostBlocks = 65535;
 
+constexpr const char* kRecordVariable = "FOURSTROKE_MODEL_RECORD";
+
 Board* the_board = nullptr;
-std::atomic<const char*> running_kernel = nullptr;
+
+/// A program may crash before its first call of ACL.
+[[gnu::constructor]] void start_recording() {
+  if (std::getenv(kRecordVariable) != nullptr) Board::get();
+}
 
 const Chip& chosen_chip() {
   const char* target = std::getenv("FOURSTROKE_MODEL_TARGET");
@@ -29,13 +37,21 @@ JsonObject timeline_by_lines(const Chip& chip, const LaunchTiming& launch) {
   return timeline_json(chip, launch, spans);
 }
 
+JsonObject json_of_site(Site site) { return JsonObject().add("file", site.file).add("line", site.line); }
+
 }  // namespace
 
+namespace builtins {
+thread_local int64_t block_idx = 0, block_num = 0;
+}
+
 Board::Board() : device(chosen_chip()) {
-  const char* path = std::getenv("FOURSTROKE_MODEL_RECORD");
+  const char* path = std::getenv(kRecordVariable);
   if (path == nullptr) return;
   record_file_ = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
-  with_timeline_ = std::getenv("FOURSTROKE_MODEL_TIMELINE") != nullptr;
+  spans_left_ = std::getenv("FOURSTROKE_MODEL_TIMELINE") != nullptr ? kMostSpans : 0;
+  const rlimit none{};
+  setrlimit(RLIMIT_CORE, &none);
   // The last is how `fourstroke check` ends a program that runs for too long.
   for (const int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGTERM}) std::signal(number, on_signal);
 }
@@ -54,10 +70,10 @@ void Board::record(const JsonObject& line) const {
 }
 
 void Board::record_hazards() {
-  if (std::exchange(recorded_hazards_, device.hazards().size()) == device.hazards().size()) return;
   std::vector<JsonObject> hazards;
   for (const Hazard& hazard : device.hazards()) hazards.push_back(hazard.to_json());
-  record(JsonObject().add("hazards", hazards));
+  const JsonObject line = JsonObject().add("hazards", hazards);
+  if (std::exchange(recorded_hazards_, line.text()) != line.text()) record(line);
 }
 
 /// A handler should not allocate, but the program is lost anyway. If this hangs or crashes, only the details are too.
@@ -66,17 +82,15 @@ void Board::on_signal(int number) {
   std::signal(SIGALRM, [](int) { std::raise(SIGABRT); });
   std::signal(SIGABRT, SIG_DFL);
   alarm(2);
-  if (const char* kernel = running_kernel) {
-    const Site site = Core::latest_call();
-    the_board->record(JsonObject().add("stopped_in", JsonObject().add("kernel", kernel).add("file", site.file).add("line", site.line)));
-  }
+  the_board->record(JsonObject().add("latest_call", json_of_site(Core::latest_call())));
   the_board->record_hazards();
   std::fflush(nullptr);
   std::raise(number);
 }
 
-void Board::end_program(const JsonObject& why) {
-  record(why);
+void Board::give_up(const std::string& why) const {
+  if (record_file_ < 0) std::fprintf(stderr, "%s\n", why.c_str());
+  record(JsonObject().add("refusal", why));
   std::fflush(nullptr);
   std::_Exit(EXIT_FAILURE);
 }
@@ -98,47 +112,80 @@ void Board::wait_for(uint32_t stream) {
   streams[stream].idle = true;
 }
 
-void Board::launch(const LaunchRequest& request, const std::function<void()>& kernel) {
+void Board::launch(const LaunchRequest& request, const KernelInfo& kernel, const std::function<void()>& body) {
   const Chip& chip = device.chip();
-  const Cores cores{request.blocks, request.kind};
+  const Cores cores{request.blocks, kernel.kind};
   const std::optional<uint32_t> number = number_of(request.stream);
   const uint32_t most = cores.mixed() ? chip.cores : kMostBlocks;
   if (!number || cores.blocks < 1 || cores.blocks > most) {
-    refuse(request.name, request.site,
+    refuse(kernel.name, request.site,
            !number ? "is launched on a stream that does not exist"
                    : concat("is launched with ", cores.blocks, " blocks; the ", chip.name, " takes 1 to ", most, " of this kind"));
     return;
   }
   if (device.hung()) return;
   const uint64_t before = device.statistics().instructions;
-  Core::set_latest_call(request.site);
-  running_kernel = request.name;
+  Core::set_latest_call(kernel.site);
+  JsonObject json = json_of_site(request.site).add("kernel", kernel.name);
+  json.add("kind", std::array{"vector", "cube", "mix(1, 1)", "mix(1, 2)"}.at(static_cast<size_t>(kernel.kind)));
+  record(JsonObject().add("running", json.add("blocks", cores.blocks)));
   LaunchTiming timing;
   try {
-    timing = device.launch({cores, request.compiled, *number, {}, 0, true}, kernel);
+    timing = device.launch(
+        {.cores = cores, .compiled = kernel.compiled, .stream = *number, .spans_by_lines = true, .lenient = true}, body);
   } catch (const NotModelled& error) {
-    if (record_file_ < 0) std::fprintf(stderr, "%s\n", error.what());
-    end_program(JsonObject().add("lacks", error.what()));
+    give_up(error.what());
   }
-  running_kernel = nullptr;
   record_hazards();
   if (device.hung()) {
-    last_message = concat(request.name, " hangs: ", device.hazards().back().text());
-    return record(JsonObject().add("hung", request.name));
+    last_message = concat(kernel.name, " hangs");
+    return record(JsonObject().add("hung", json));
   }
   Stream& stream = streams[*number];
   const double us = timing.cycles / chip.cycles_per_us() + (std::exchange(stream.idle, false) ? kLaunchUs : 0);
   stream.us += us;
-  JsonObject json;
-  json.add("kernel", request.name).add("file", request.site.file).add("line", request.site.line).add("blocks", cores.blocks);
   json.add("estimated_us", us).add("instructions", device.statistics().instructions - before);
   json.add("pipes", pipe_usage(timing.timing, [](int flag) { return concat("flag ", flag); }));
-  if (with_timeline_) json.add("timeline", timeline_by_lines(chip, timing));
+  if (spans_left_ > 0) json.add("timeline", timeline_by_lines(chip, timing));
+  spans_left_ -= std::min(spans_left_, timing.timing.spans.size() + 1);
   record(JsonObject().add("launch", json));
 }
 
-void LaunchRequest::run(void (*kernel)(void*), void* closure) const {
-  Board::get()->launch(*this, [=] { kernel(closure); });
+const LaunchRequest*& LaunchRequest::latest() {
+  thread_local const LaunchRequest* request = nullptr;
+  return request;
+}
+
+void run_on_cores(const KernelInfo& kernel, void (*run)(const void*), const void* body) {
+  const LaunchRequest* request = LaunchRequest::latest();
+  // The caller may be a kernel, whose launch holds the board.
+  if (request == nullptr) {
+    (the_board != nullptr ? *the_board : Board::get().board)
+        .give_up(concat(name_of(kernel.site), ": the kernel ", kernel.name, " is called without <<<...>>>"));
+  }
+  Board::get()->launch(*request, kernel, [=] {
+    builtins::block_idx = identity().block;
+    builtins::block_num = identity().blocks;
+    run(body);
+  });
+}
+
+void refuse_arguments(uint64_t given, uint64_t expected) {
+  Board::get()->give_up(concat(name_of(LaunchRequest::latest()->site), ": the launch has ", given,
+                               " arguments for the kernel, which takes ", expected));
 }
 
 }  // namespace fourstroke::ascend::model
+
+/// For `fourstroke check`, before it compiles anything. JSON with the chip's `target` and `architecture`, or an `error`.
+extern "C" const char* fourstroke_model_chip(const char* target) {
+  using namespace fourstroke;
+  thread_local std::string answer;
+  try {
+    const ascend::Chip& chip = ascend::chip_of_target(target);
+    answer = JsonObject().add("target", target_of(chip)).add("architecture", chip.architecture()).text();
+  } catch (const Error& error) {
+    answer = JsonObject().add("error", error.what()).text();
+  }
+  return answer.c_str();
+}

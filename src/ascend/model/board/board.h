@@ -9,8 +9,8 @@
 
 namespace fourstroke::ascend::model {
 
-/// FOURSTROKE_MODEL_TARGET names its chip. If FOURSTROKE_MODEL_RECORD names a file, that gets a line of JSON for each
-/// launch, and one with the hazards so far whenever there may be new ones or the program is about to end.
+/// FOURSTROKE_MODEL_TARGET names its chip. If FOURSTROKE_MODEL_RECORD names a file, that gets a line of JSON when a
+/// launch starts, when it ends, and when there are new hazards. With FOURSTROKE_MODEL_TIMELINE, launches have timelines.
 class Board {
  public:
   struct Stream {
@@ -33,7 +33,9 @@ class Board {
 
   /// Returns the status, after noting it for aclrtGetLastError and as a hazard.
   aclError refuse(const char* call, Site site, const std::string& message);
-  void launch(const LaunchRequest& request, const std::function<void()>& kernel);
+  void launch(const LaunchRequest& request, const KernelInfo& kernel, const std::function<void()>& body);
+  /// Ends a program that cannot be checked.
+  [[noreturn]] void give_up(const std::string& why) const;
   void record_hazards();
   /// The default stream is the first. Nothing for a handle that no aclrtCreateStream gave.
   [[nodiscard]] std::optional<uint32_t> number_of(aclrtStream stream) const;
@@ -49,12 +51,11 @@ class Board {
   Board();
 
   void record(const JsonObject& line) const;
-  [[noreturn]] void end_program(const JsonObject& why);
   static void on_signal(int number);
 
   int record_file_ = -1;
-  bool with_timeline_ = false;
-  size_t recorded_hazards_ = 0;
+  size_t spans_left_ = 0;  ///< Once timelines have had so many, later launches get none.
+  std::string recorded_hazards_;
 };
 
 }  // namespace fourstroke::ascend::model

@@ -6,6 +6,7 @@
 
 #include "ascend/model/api/copy.h"
 #include "ascend/model/api/cube.h"
+#include "ascend/model/api/launch.h"
 #include "ascend/model/api/queue.h"
 #include "ascend/model/api/reduce.h"
 #include "ascend/model/api/vector.h"
@@ -14,29 +15,19 @@
 #include "ascend/model/api/arch3510.h"
 #endif
 
-#define FOURSTROKE_MODEL 1
+#ifdef FOURSTROKE_CHECK
+#include "ascend/model/api/builtins.h"
+#ifdef NO_OVERLAP_IN_MULTI_REPEAT
+#pragma fourstroke repeats_apart
+#endif
+#endif
 
 // NOLINTBEGIN(readability-identifier-naming)
 
-// `fourstroke check` reads these to learn what kind of kernel a launch starts, and then takes them out itself.
-#ifndef FOURSTROKE_KEEPS_KERNEL_KINDS
-#define __global__
-#define __mix__(cube_cores, vector_cores)
-#define __vector__
-#define __cube__
-#define KERNEL_TASK_TYPE_DEFAULT(kind)
-#endif
-
-#define __aicore__
-#define __host_aicore__
-#define __host__
-#define __gm__
-#define __ubuf__
-#define __schedmode__(mode)
 #define g_coreType (::fourstroke::ascend::model::identity().is_cube ? AscendC::AIC : AscendC::AIV)
 
 namespace AscendC {
-inline constexpr int32_t AIC = 1, AIV = 2;
+inline constexpr int32_t MIX = 0, AIC = 1, AIV = 2;
 }
 
 // NOLINTEND(readability-identifier-naming)

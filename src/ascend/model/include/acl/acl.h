@@ -5,39 +5,7 @@
 
 #include <cstddef>
 
-#include "ascend/model/api/numbers.h"
-
-#define FOURSTROKE_MODEL 1
-
-namespace fourstroke::ascend::model {
-
-/// What `kernel<<<blocks, ..., stream>>>` says, and what the compiler would know of that kernel.
-struct LaunchRequest {
-  const char* name;
-  KernelKind kind;
-  CompilerOptions compiled;
-  Site site;
-  uint32_t blocks = 0;
-  void* stream = nullptr;
-
-  template <class Ignored = int>
-  LaunchRequest on(uint32_t count, Ignored /*dynamic_ub*/ = 0, void* queue = nullptr) const {
-    return {name, kind, compiled, site, count, queue};
-  }
-
-  /// Gives the function that takes the kernel's arguments.
-  template <class Kernel>
-  auto of(Kernel kernel) const {
-    return [request = *this, kernel](auto... arguments) {
-      auto run = [&] { kernel(arguments...); };
-      request.run([](void* closure) { (*static_cast<decltype(run)*>(closure))(); }, &run);
-    };
-  }
-
-  void run(void (*kernel)(void*), void* closure) const;
-};
-
-}  // namespace fourstroke::ascend::model
+#include "ascend/model/api/launch.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
 
@@ -54,8 +22,10 @@ enum aclrtMemcpyKind : uint8_t {
   ACL_MEMCPY_HOST_TO_HOST,
   ACL_MEMCPY_HOST_TO_DEVICE,
   ACL_MEMCPY_DEVICE_TO_HOST,
-  ACL_MEMCPY_DEVICE_TO_DEVICE
+  ACL_MEMCPY_DEVICE_TO_DEVICE,
+  ACL_MEMCPY_DEFAULT
 };
+enum aclrtRunMode : uint8_t { ACL_DEVICE, ACL_HOST };
 enum aclrtMemMallocPolicy : uint8_t { ACL_MEM_MALLOC_HUGE_FIRST, ACL_MEM_MALLOC_HUGE_ONLY, ACL_MEM_MALLOC_NORMAL_ONLY };
 enum aclrtLastErrLevel : uint8_t { ACL_RT_THREAD_LEVEL };
 enum aclrtDevAttr : uint8_t {
@@ -77,6 +47,7 @@ aclError aclrtGetDevice(int32_t* device);
 aclError aclrtResetDevice(int32_t device);
 aclError aclrtGetDeviceInfo(uint32_t device, aclrtDevAttr attribute, int64_t* value);
 const char* aclrtGetSocName();
+aclError aclrtGetRunMode(aclrtRunMode* mode);
 aclError aclrtCreateContext(aclrtContext* context, int32_t device);
 aclError aclrtGetCurrentContext(aclrtContext* context);
 aclError aclrtSetCurrentContext(aclrtContext context);
@@ -95,6 +66,7 @@ aclError aclrtMemsetAsync(void* target, size_t room, int32_t value, size_t bytes
 aclError aclrtCreateStream(aclrtStream* stream);
 aclError aclrtDestroyStream(aclrtStream stream);
 aclError aclrtSynchronizeStream(aclrtStream stream);
+aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t milliseconds);
 aclError aclrtSynchronizeDevice();
 aclError aclrtCreateEvent(aclrtEvent* event);
 aclError aclrtDestroyEvent(aclrtEvent event);
@@ -105,12 +77,7 @@ aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent
 
 #undef FOURSTROKE_SITE
 
-inline float aclFloat16ToFloat(aclFloat16 bits) {
-  half value;
-  value.bits = bits;
-  return value;
-}
-
-inline aclFloat16 aclFloatToFloat16(float value) { return half(value).bits; }
+float aclFloat16ToFloat(aclFloat16 bits);
+aclFloat16 aclFloatToFloat16(float value);
 
 // NOLINTEND(readability-identifier-naming)
