@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import fourstroke as fs
-from fourstroke._tools.cli import bench, exec, export, info, plan, run, selftest, simulate
+from fourstroke._tools.cli import bench, check, exec, export, info, plan, run, selftest, simulate
 from fourstroke._tools.cli.output import printable
 
 #: A command is a module of its name, with a docstring for --help, add_arguments(parser) and execute(args) -> exit code.
@@ -18,6 +18,7 @@ COMMANDS = (
     plan,
     simulate,
     export,
+    check,
     bench,
     selftest,
     info,

@@ -4,12 +4,13 @@ import argparse
 import collections
 import contextlib
 import json
-from pathlib import Path
 from typing import Any
 
 from fourstroke import ascend
 from fourstroke._tools.cli import shape, spellings, timeline, variants
 from fourstroke._tools.cli.output import print_notes, print_table, replacing
+
+PIPE_HEADERS = ("core", "pipe", "job", "busy", "stalled, waiting for")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,18 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compute the result and check it against float64; default: if that takes only seconds",
     )
     parser.add_argument("--json", action="store_true", help="print the outcome and the plan as JSON")
-    parser.add_argument("--trace", type=Path, metavar="FILE", help="write the timeline as a trace for Perfetto")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the timeline as .png, .svg or .pdf")
+    timeline.add_arguments(parser)
     variants.add_arguments(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     operands, options, notes = variants.read_problem(args)
-    if args.plot:
-        timeline.check_plot(args.plot)
-    if args.trace and args.plot and args.trace.resolve() == args.plot.resolve():
-        raise ValueError(f"--trace and --plot both name {args.plot}; expected two files")
-    writers = [(path, write) for path, write in ((args.trace, timeline.trace), (args.plot, timeline.plot)) if path]
+    writers = timeline.writers(args, timeline.trace, timeline.plot)
     with contextlib.ExitStack() as stack:
         files = [(stack.enter_context(replacing(path)), write) for path, write in writers]
         outcome = ascend.simulate(
@@ -53,7 +49,7 @@ def execute(args: argparse.Namespace) -> int:
         print(json.dumps(outcome, indent=2))
     else:
         print(_summary(outcome), end="\n\n")
-        print_table(["core", "pipe", "job", "busy", "stalled, waiting for"], map(_pipe_row, outcome["pipes"]))
+        print_table(PIPE_HEADERS, map(pipe_row, outcome["pipes"]))
     print_notes(notes, beside_json=args.json)
     return 0 if outcome["ok"] else 1
 
@@ -88,7 +84,7 @@ def _checklist(checks: list[dict[str, Any]]) -> str:
     return ", ".join([*(f"{count} {basis}" for basis, count in sorted(bases.items())), *failed])
 
 
-def _pipe_row(pipe: dict[str, Any]) -> list[str]:
+def pipe_row(pipe: dict[str, Any]) -> list[str]:
     stalls = sorted(pipe["stalls"].items(), key=lambda stall: -stall[1])
     causes = ", ".join(f"{cause} {share:.0%}" for cause, share in stalls[:3] if share >= 0.01)
     return [pipe["core"], pipe["pipe"], pipe["job"], f"{pipe['utilization']:4.0%}", causes]

@@ -1,12 +1,30 @@
-"""A simulation's timeline, as a trace for Perfetto and as a picture."""
+"""The timeline of a simulation or of a checked program, as a trace for Perfetto and as a picture."""
 
+import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 _CORES = {"AIC": "cube core", "AIV0": "vector core 0", "AIV1": "vector core 1"}
 _COLORS = {"C1": "#1f6fb2", "V1": "#e8883a", "C2": "#7fb8e0", "V2": "#3d9a50", "V0": "#9467bd"}
 _PLOTTED_TILES = 9
+
+_Writer = Callable[[dict[str, Any], Path], None]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trace", type=Path, metavar="FILE", help="write the timeline as a trace for Perfetto")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the timeline as .png, .svg or .pdf")
+
+
+def writers(args: argparse.Namespace, tracer: _Writer, plotter: _Writer) -> list[tuple[Path, _Writer]]:
+    """The files that the flags ask for, each with what writes it."""
+    if args.plot:
+        check_plot(args.plot)
+    if args.trace and args.plot and args.trace.resolve() == args.plot.resolve():
+        raise ValueError(f"--trace and --plot both name {args.plot}; expected two files")
+    return [(path, write) for path, write in ((args.trace, tracer), (args.plot, plotter)) if path]
 
 
 def _title(outcome: dict[str, Any]) -> str:
@@ -16,9 +34,21 @@ def _title(outcome: dict[str, Any]) -> str:
     )
 
 
+def _in_us(timeline: dict[str, Any], start: float = 0) -> list[dict[str, Any]]:
+    rate = timeline["cycles_per_us"]
+    return [s | {"ts": start + s["begin"] / rate, "dur": (s["end"] - s["begin"]) / rate} for s in timeline["spans"]]
+
+
 def trace(outcome: dict[str, Any], path: Path) -> None:
+    about = {"title": _title(outcome), "core_group": outcome["timeline"]["group"]}
+    about |= {"time_zero": "the end of the launch", "estimated_us": outcome["estimated_us"]}
+    _write_trace(_in_us(outcome["timeline"]), "stroke", ("tile",), about, path)
+
+
+def _write_trace(
+    spans: list[dict[str, Any]], name_key: str, detail_keys: tuple[str, ...], about: dict[str, Any], path: Path
+) -> None:
     """In the Trace Event format: a process for each core, and a thread for each of its pipes."""
-    spans, cycles_per_us = outcome["timeline"]["spans"], outcome["timeline"]["cycles_per_us"]
     processes = {core: number for number, core in enumerate(_CORES, 1)}
     threads = {lane: number for number, lane in enumerate(sorted({(s["core"], s["pipe"]) for s in spans}), 10)}
     events: list[dict[str, Any]] = [
@@ -32,18 +62,16 @@ def trace(outcome: dict[str, Any], path: Path) -> None:
     events += [
         {
             "ph": "X",
-            "name": span["stroke"],
+            "name": span[name_key],
             "pid": processes[span["core"]],
             "tid": threads[span["core"], span["pipe"]],
-            "ts": span["begin"] / cycles_per_us,
-            "dur": (span["end"] - span["begin"]) / cycles_per_us,
-            "args": {"tile": span["tile"]},
+            "ts": span["ts"],
+            "dur": span["dur"],
+            "args": {key: span[key] for key in detail_keys},
         }
         for span in spans
     ]
-    about = {"version": 1, "title": _title(outcome), "core_group": outcome["timeline"]["group"]}
-    about |= {"time_zero": "the end of the launch", "estimated_us": outcome["estimated_us"]}
-    path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}))
+    path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "otherData": {"version": 1} | about}))
 
 
 def check_plot(path: Path) -> None:
@@ -101,4 +129,47 @@ def plot(outcome: dict[str, Any], path: Path) -> None:
     drawn = {stroke for _, stroke, _ in strokes}
     handles = [Patch(color=color, label=names[stroke]) for stroke, color in _COLORS.items() if stroke in drawn]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(_COLORS), frameon=False)
+    figure.savefig(path)
+
+
+def _spans_of_launches(outcome: dict[str, Any]) -> list[dict[str, Any]]:
+    """The slowest core group of each launch, with the launches end to end."""
+    spans, start = [], 0.0
+    for launch in outcome["launches"]:
+        if "timeline" in launch:
+            spans += [span | {"kernel": launch["kernel"]} for span in _in_us(launch["timeline"], start)]
+        start += launch["estimated_us"]
+    return spans
+
+
+def _title_of_launches(outcome: dict[str, Any]) -> str:
+    return f"{outcome['target']}, each launch's slowest AI core: estimated on a model, not measured"
+
+
+def trace_launches(outcome: dict[str, Any], path: Path) -> None:
+    about = {"title": _title_of_launches(outcome), "estimated_us": outcome["estimated_us"]}
+    _write_trace(_spans_of_launches(outcome), "call", ("kernel", "source"), about, path)
+
+
+def plot_launches(outcome: dict[str, Any], path: Path) -> None:
+    """A row for each pipe, and a color for each call."""
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    bars: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for span in _spans_of_launches(outcome):
+        bars.setdefault((f"{_CORES[span['core']]}, {span['pipe']}", span["call"]), []).append((span["ts"], span["dur"]))
+    rows = sorted({row for row, _ in bars})
+    calls = sorted({call for _, call in bars})
+    colors = {call: colormaps["tab20"](2 * index % 20 + index // 10 % 2) for index, call in enumerate(calls)}
+    figure = Figure(figsize=(11, 2 + 0.3 * len(rows)), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for (row, call), spans in bars.items():
+        axes.broken_barh(spans, (rows.index(row) - 0.36, 0.72), color=colors[call], linewidth=0.3)
+    axes.set(xlabel="microseconds", ylim=(len(rows) - 0.4, -0.6), title=_title_of_launches(outcome))
+    axes.set_yticks(range(len(rows)), rows)
+    axes.spines[["top", "right"]].set_visible(False)
+    handles = [Patch(color=color, label=call) for call, color in colors.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=7, frameon=False)
     figure.savefig(path)
