@@ -174,15 +174,33 @@ void Scheduler::grant_turn() {
   if (const std::optional<int> core = next_in_turn()) cores_.at(*core).program.front().takes_turn = false;
 }
 
+const Instruction* Scheduler::stuck_wait(int lane) const {
+  const std::deque<Queued>& queue = lanes_.at(lane).queue;
+  const int core = lane / kPipes;
+  const Instruction* next = !queue.empty() ? &queue.front().instruction
+                            : stalled(core) && pipe_of(lane) == Pipe::scalar ? &cores_.at(core).program.front()
+                                                                             : nullptr;
+  return next != nullptr && next->action == Action::wait && next->pipe == pipe_of(lane) ? next : nullptr;
+}
+
 void Scheduler::report_deadlock() {
-  for (int lane = 0; lane < kLanesInGroup; ++lane) {
-    const std::deque<Queued>& queue = lanes_.at(lane).queue;
-    const int core = lane / kPipes;
-    const Instruction* next = !queue.empty() ? &queue.front().instruction
-                              : stalled(core) && pipe_of(lane) == Pipe::scalar ? &cores_.at(core).program.front()
-                                                                               : nullptr;
-    if (next != nullptr && next->action == Action::wait && next->pipe == pipe_of(lane))
-      launch_.flags.report_stuck(next->signal, next_visit(lane, *next));
+  // An event whose set stands behind another stuck wait is only a symptom, unless all of the core's waits are such.
+  const auto is_symptom = [&](int core, const Signal& signal) {
+    const std::deque<Queued>& setter = lanes_.at(lane_of(core, signal.from)).queue;
+    return signal.mode == Signal::kEvent && std::any_of(setter.begin(), setter.end(), [&](const Queued& queued) {
+             const Instruction& set = queued.instruction;
+             return set.action == Action::set && set.signal.mode == signal.mode && set.signal.to == signal.to &&
+                    set.signal.id == signal.id;
+           });
+  };
+  for (int core = 0; core < kCores; ++core) {
+    std::vector<int> causes, symptoms;
+    for (int lane = core * kPipes; lane < (core + 1) * kPipes; ++lane) {
+      if (const Instruction* wait = stuck_wait(lane))
+        (is_symptom(core, wait->signal) ? symptoms : causes).push_back(lane);
+    }
+    for (const int lane : causes.empty() ? symptoms : causes)
+      launch_.flags.report_stuck(stuck_wait(lane)->signal, next_visit(lane, *stuck_wait(lane)));
   }
 }
 

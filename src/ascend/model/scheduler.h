@@ -27,7 +27,7 @@ class Scheduler {
   [[nodiscard]] std::optional<double> awaits_turn() const;
   void grant_turn();
 
-  /// One report for each stuck lane. Together they say who waits for what.
+  /// One report for each lane that is stuck of its own accord. Together they say who waits for what.
   void report_deadlock();
   Timing finish() { return timeline_.finish(); }
 
@@ -54,6 +54,7 @@ class Scheduler {
   [[nodiscard]] Clock when_finished(int lane) const;
   [[nodiscard]] Visit next_visit(int lane, const Instruction& instruction) const;
   [[nodiscard]] std::optional<int> next_in_turn() const;
+  [[nodiscard]] const Instruction* stuck_wait(int lane) const;
 
   bool dispatch(int core);
   bool try_queue(int core, Instruction& instruction);
