@@ -30,6 +30,18 @@ inline void wait_flag(pipe_t from, pipe_t to, int32_t id, Site site = Site()) {
 }
 inline void pipe_barrier(pipe_t pipe, Site site = Site()) { barrier(pipe, site); }
 
+// The parentheses keep a program's own macros of these names away.
+
+template <class T, class U>
+constexpr std::common_type_t<T, U>(min)(const T& a, const U& b) {
+  return a < b ? a : b;
+}
+
+template <class T, class U>
+constexpr std::common_type_t<T, U>(max)(const T& a, const U& b) {
+  return a > b ? a : b;
+}
+
 /// The C library's cannot take a half.
 template <class... Values, class = std::enable_if_t<(kIsShortFloat<Values> || ...)>>
 void printf(const char* format, Values... values) {
@@ -58,6 +70,9 @@ using namespace fourstroke::ascend::model::builtins;
 #define assert(...) ascendc_assert(__VA_ARGS__)
 #endif
 
+#define likely(condition) (condition)
+#define unlikely(condition) (condition)
+
 // A build for the chip leaves these out.
 #define ASSERT(...)
 #define ASCENDC_ASSERT(...)
@@ -76,18 +91,12 @@ inline bfloat16_t ToBfloat16(float value) { return value; }
 /// The model keeps no workspace for itself.
 inline uint8_t* GetUserWorkspace(uint8_t* workspace) { return workspace; }
 
+template <class T, class U>
+using IsSameType = std::is_same<T, U>;
+
 namespace Std {
-
-template <class T, class U>
-constexpr T min(const T& a, const U& b) {
-  return a < b ? a : b;
-}
-
-template <class T, class U>
-constexpr T max(const T& a, const U& b) {
-  return a > b ? a : b;
-}
-
+using model::builtins::max, model::builtins::min;
+using std::conditional, std::conditional_t, std::enable_if, std::enable_if_t, std::is_same, std::is_same_v;
 }  // namespace Std
 
 }  // namespace AscendC

@@ -198,7 +198,7 @@ enum class Hardware : uint8_t { UB, L1, L0A, L0B, L0C, BIAS };
 
 template <Hardware kMemory = Hardware::UB>
 class LocalMemAllocator {
-  static constexpr TPosition kPositions[] = {TPosition::VECCALC, TPosition::A1, TPosition::A2, TPosition::B2,
+  static constexpr TPosition kPositions[6] = {TPosition::VECCALC, TPosition::A1, TPosition::A2, TPosition::B2,
                                              TPosition::CO1, TPosition::C2};
   static constexpr TPosition kUsual = kPositions[static_cast<int>(kMemory)];
 

@@ -118,7 +118,13 @@ aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy /*policy
 
 aclError aclrtFree(void* address, Site site) {
   const auto access = Board::get();
-  return access->device.release(address) ? ACL_SUCCESS : access->refuse("aclrtFree", site, "has an address that no aclrtMalloc holds");
+  const model::Storage* storage = access->device.storage_at(address);
+  if (storage == nullptr || storage->bytes.data() != address)
+    return access->refuse("aclrtFree", site, "has an address that no aclrtMalloc holds");
+  // It waits for no stream, and the memory may be given out again at once.
+  touch(access.board, {.name = "aclrtFree", .site = site}, model::Use::by_product, address, storage->size, true);
+  access->device.release(address);
+  return ACL_SUCCESS;
 }
 
 aclError aclrtMallocHost(void** address, size_t bytes) {

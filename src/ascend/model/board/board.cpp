@@ -142,11 +142,12 @@ void Board::launch(const LaunchRequest& request, const KernelInfo& kernel, const
     return record(JsonObject().add("hung", json));
   }
   Stream& stream = streams[*number];
-  const double us = timing.cycles / chip.cycles_per_us() + (std::exchange(stream.idle, false) ? kLaunchUs : 0);
+  const double start_us = std::exchange(stream.idle, false) ? kLaunchUs : 0;
+  const double us = start_us + timing.cycles / chip.cycles_per_us();
   stream.us += us;
   json.add("estimated_us", us).add("instructions", device.statistics().instructions - before);
   json.add("pipes", pipe_usage(timing.timing, [](int flag) { return concat("flag ", flag); }));
-  if (spans_left_ > 0) json.add("timeline", timeline_by_lines(chip, timing));
+  if (spans_left_ > 0) json.add("timeline", timeline_by_lines(chip, timing).add("start_us", start_us));
   spans_left_ -= std::min(spans_left_, timing.timing.spans.size() + 1);
   record(JsonObject().add("launch", json));
 }
