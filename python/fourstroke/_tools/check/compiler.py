@@ -54,7 +54,7 @@ class _Compiler:
         self._command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
         if not shutil.which(self._command[0]):
             raise OSError(f"there is no C++ compiler {self._command[0]}; install GCC or Clang, or name one in CXX")
-        self._command += ["-std=gnu++17", "-pthread", "-w", "-Wno-narrowing", "-Wfatal-errors"]
+        self._command += ["-std=gnu++17", "-pthread", "-w", "-Wno-narrowing", "-fmax-errors=3"]
         self._command += shlex.split(os.environ.get("CXXFLAGS", ""))
         # Of our own tree the program sees the API alone. That comes first, in case CANN's headers are on its path.
         self._api = folder / "include" / "ascend" / "model" / "api"

@@ -54,18 +54,21 @@ def explain_compiling(output: str, source: Source) -> str:
             end = index + len(words) + (2 if words[-1] == "Reg" else 1 if words[-1] == "::" else 0)
             name = source.spelling(index, end).removesuffix("<").strip()
             return f"{source.tokens[index].place}: the model lacks {part}, here {name}"
-    error = _ERROR.search(output)
-    if not error:
+    errors = list(_ERROR.finditer(output))
+    if not errors:
         return first_error(output)
+    first = errors[0]
+    # Clang may find fault with a line's syntax before it says that a name there is unknown.
+    messages = [error["message"] for error in errors if error.group("file", "line") == first.group("file", "line")]
+    message = next((one for one in messages if any(re.search(name, one) for name in _UNKNOWN_NAME)), messages[0])
+    notes = output[: errors[1].start()] if len(errors) > 1 else output
     # An error within our headers belongs to the line that made the call.
-    own_lines = [f"{file}:{line}" for file, line in _PLACE.findall(output) if file in source.files]
-    place = "{file}:{line}".format_map(error.groupdict())
-    if error["file"] not in source.files and own_lines:
-        place = own_lines[0]
-    return f"{place}: {_cause(error['message'], output, source)}"
+    places = [first.group("file", "line"), *_PLACE.findall(notes)]
+    file, line = next((place for place in places if place[0] in source.files), places[0])
+    return f"{file}:{line}: {_cause(message, notes, source)}"
 
 
-def _cause(message: str, output: str, source: Source) -> str:
+def _cause(message: str, notes: str, source: Source) -> str:
     if stated := re.search(r'the model lacks [^"]+', message):
         return stated[0]
     for pattern in _UNKNOWN_NAME:
@@ -75,7 +78,7 @@ def _cause(message: str, output: str, source: Source) -> str:
                 return f"the model lacks {scope}{'::' if scope else ''}{name}"
             if not scope and name[0].isupper() and source.find("namespace", "AscendC"):
                 return f"{name} is not declared. If it is part of Ascend C, the model lacks it"
-    if (overload := _NO_OVERLOAD.search(message)) and re.search("AscendC::|/ascend/model/", output):
+    if (overload := _NO_OVERLOAD.search(message)) and re.search("AscendC::|/ascend/model/", notes):
         name = _plain(overload["call"]).rpartition("::")[2]
         return f"{name} has wrong arguments, or the model lacks this form of it"
     return message

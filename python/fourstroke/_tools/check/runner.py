@@ -53,6 +53,8 @@ def run(
         stop = _stop("hang", "cannot go on", {"running": latest["hung"]})
     elif code < 0:
         stop = _stop("crash", f"crashed with signal {-code} ({signal.strsignal(-code)})", latest)
+    elif latest.get("running"):
+        stop = _stop("crash", "ended the program", latest)
     return {
         "version": 1,
         "target": chip.target,
@@ -77,7 +79,7 @@ def _stop(kind: str, what: str, latest: dict[str, Any]) -> dict[str, Any]:
     if not (launch := latest.get("running")):
         return {"kind": kind, "kernel": None, "message": f"the host's code {what}"}
     call = latest.get("latest_call")
-    where = "its latest call was at {file}:{line}" if call else "it was launched at {file}:{line}"
+    where = "it got at least as far as {file}:{line}" if call else "it was launched at {file}:{line}"
     place = {key: (call or launch)[key] for key in ("file", "line")}
     message = f"the kernel {launch['kernel']} {what}; {where.format_map(place)}"
     return {"kind": kind, "kernel": launch["kernel"], "message": message} | place

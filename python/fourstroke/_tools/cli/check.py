@@ -2,8 +2,9 @@
 
 import argparse
 import contextlib
+import io
 import json
-import linecache
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,8 @@ def execute(args: argparse.Namespace) -> int:
 
 def _report(outcome: dict[str, Any]) -> None:
     hazards, launches, stop = outcome["hazards"], outcome["launches"], outcome["stop"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The report quotes the program's lines, in whatever script.
     for hazard in hazards:
         print("", *map(printable, _hazard_lines(hazard)), sep="\n")
     if stop:
@@ -102,9 +105,15 @@ def _hazard_lines(hazard: dict[str, Any]) -> list[str]:
     subject = "" if hazard["buffer"] == "no buffer" else f" in {hazard['buffer']}"
     lines = [f"{hazard['kind']}{subject}: {hazard['message']}"]
     for place in filter(None, (hazard.get("other"), hazard)):
-        code = linecache.getline(place["file"], place["line"]).strip() or place["call"]
+        code = _line_of(place["file"], place["line"]) or place["call"]
         lines.append("  {file}:{line} ({core}, {pipe}): ".format_map(place) + code)
     return lines + ([f"  needs: {hazard['remedy']}"] if "remedy" in hazard else [])
+
+
+def _line_of(file: str, number: int) -> str:
+    """Nothing for a file that is not there, such as one that #line names."""
+    lines = Path(file).read_bytes().splitlines() if Path(file).is_file() else []
+    return b"".join(lines[number - 1 : number]).decode(errors="replace").strip()
 
 
 def _print_estimates(launches: list[dict[str, Any]]) -> None:

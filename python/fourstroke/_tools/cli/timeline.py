@@ -137,7 +137,8 @@ def _spans_of_launches(outcome: dict[str, Any]) -> list[dict[str, Any]]:
     spans, start = [], 0.0
     for launch in outcome["launches"]:
         if "timeline" in launch:
-            spans += [span | {"kernel": launch["kernel"]} for span in _in_us(launch["timeline"], start)]
+            own = _in_us(launch["timeline"], start + launch["timeline"]["start_us"])
+            spans += [span | {"kernel": launch["kernel"]} for span in own]
         start += launch["estimated_us"]
     return spans
 
