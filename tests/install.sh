@@ -49,6 +49,9 @@ for interpreter in $WHEEL_PYTHONS; do
   installs "$interpreter" "$(wheel_for "$interpreter")" PATH="$work/fresh/bin"
   fresh/bin/pip install --quiet --no-compile --disable-pip-version-check pytest
   fresh/bin/pytest --quiet source/tests/python/test_{package,c_library}.py
+  echo "== fourstroke check, from that wheel"
+  fresh/bin/fourstroke check source/examples/check/square.asc -D MENDED
+  (fresh/bin/fourstroke check source/examples/check/square.asc || test $? = 1) | grep "^race in UB"
 done
 
 for interpreter in "$@"; do
