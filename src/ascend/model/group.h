@@ -16,6 +16,8 @@ inline constexpr uint64_t kAllLanes[] = {~uint64_t{0}, ~uint64_t{0}};
 struct Modes {
   bool saturates = false;  ///< Casts to narrow floats clamp, and turn NaN into 0.
   std::optional<Type> atomic_add{};
+  int atomic_extreme = 0;               ///< 1 or -1 keeps the greater or the lesser, in the place of the sum.
+  std::optional<uint64_t> pad_value{};  ///< Its bytes.
   bool counts = false;  ///< The mask is a count of all elements.
   LaneMask mask = kAllLanes;
 };

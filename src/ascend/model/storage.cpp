@@ -49,6 +49,8 @@ void judge(const Access& access, const Visit& visit, const Clock& clock, const O
   const bool is_first_write =
       access.use != Use::read && storage.shadow.first_unwritten(access.offset, access.offset + 1).has_value();
   std::optional<Conflict> conflict = storage.shadow.touch(access, visit, clock, order);
+  const bool is_arithmetic = visit.lane != Visit::kHostLane && pipe_of(visit.lane) == Pipe::vector;
+  if (conflict && conflict->kind == HazardKind::overwritten && storage.lenient && is_arithmetic) return;
   if (conflict && conflict->kind == HazardKind::unwritten && storage.lenient) {
     const std::optional<uint64_t> gap = first_unwritten_but_padding(access);
     if (!gap) return;

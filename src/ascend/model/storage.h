@@ -24,8 +24,8 @@ struct Storage {
   double l2_miss_rate = 1;
   std::vector<Label> labels{};
   Shadow shadow{};
-  /// For other people's kernels, which often move whole blocks of which they use only the start, and state the size of
-  /// a GlobalTensor loosely. Neither matters on a chip.
+  /// For other people's kernels, which often move whole blocks of which they use only the start, compute what they do
+  /// not need, and state the size of a GlobalTensor loosely. None of that matters on a chip.
   bool lenient = false;
 
   /// Such as "UB scores[1]".
