@@ -62,8 +62,9 @@ std::vector<Visit> Shadow::dependences(const Access& access) const {
   for (; entry != spans_.end() && entry->first < access.offset + access.extent.bytes; ++entry) {
     const Span& span = entry->second;
     if (span.write) visits.push_back(span.write->visit);
-    if (access.use == Use::read) continue;
-    for (const Reader& reader : span.readers) visits.push_back(reader.visit);
+    for (const Reader& reader : span.readers) {
+      if (access.use != Use::read || reader.adds) visits.push_back(reader.visit);
+    }
   }
   return visits;
 }
