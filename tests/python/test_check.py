@@ -69,7 +69,7 @@ def test_the_manual_lists_what_the_headers_have():
 @pytest.mark.parametrize("target", ["ascend-910b2", "ascend-950pr"])
 def test_the_other_calls_give_the_right_values(target):
     outcome = check([PROGRAMS / "forms/calls.asc"], target)
-    assert (outcome["hazards"], outcome["exit_code"], len(outcome["launches"])) == ([], 0, 2)
+    assert (outcome["hazards"], outcome["exit_code"], len(outcome["launches"])) == ([], 0, 3)
 
 
 def test_json_stays_apart_from_the_programs_output_and_nothing_else_is_written(command):
@@ -170,6 +170,7 @@ def mistakes(tmp_path_factory):
         ("wrong_queue", "race", "Abs", "DataCopy"),
         ("two_cores", "race", "DataCopy", "DataCopy"),
         ("half_loaded", "unwritten", "Abs", None),
+        ("loaded_twice", "overwritten", "DataCopy", "DataCopy"),
         ("past_its_buffer", "overflow", "DataCopy", None),
         ("past_its_allocation", "overflow", "DataCopy", None),
         ("too_much_ub", "overflow", "InitBuffer", None),
@@ -189,7 +190,7 @@ def test_a_mistake_is_reported_at_its_lines(mistakes, case, kind, call, other):
     assert "remedy" in hazard or kind not in ("race", "use_after_free", "never_freed", "empty_queue", "full_queue")
 
 
-@pytest.mark.parametrize("case", ["padding", "loose_size", "software_barrier"])
+@pytest.mark.parametrize("case", ["padding", "unused_result", "loose_size", "software_barrier"])
 def test_what_is_harmless_on_a_chip_passes(mistakes, case):
     outcome = mistakes(case)
     assert outcome["ok"] and len(outcome["launches"]) == 1

@@ -17,12 +17,14 @@ void fill_with(uint8_t* target, uint64_t bytes, const void* element, uint64_t el
   for (uint64_t done = 0; done < bytes; done += element_bytes) std::memcpy(target + done, element, element_bytes);
 }
 
-void add_to(uint8_t* target, const uint8_t* source, uint64_t bytes, Type type) {
-  std::vector<double> sums(bytes / bytes_of(type)), terms(sums.size());
-  widen(type, target, sums.data(), sums.size());
-  widen(type, source, terms.data(), sums.size());
-  std::transform(sums.begin(), sums.end(), terms.begin(), sums.begin(), std::plus<>());
-  narrow(type, sums.data(), target, sums.size());
+void combine(uint8_t* target, const uint8_t* source, uint64_t bytes, Type type, int extreme) {
+  std::vector<double> results(bytes / bytes_of(type)), terms(results.size());
+  widen(type, target, results.data(), results.size());
+  widen(type, source, terms.data(), results.size());
+  std::transform(results.begin(), results.end(), terms.begin(), results.begin(), [=](double old, double term) {
+    return extreme == 0 ? old + term : extreme > 0 ? std::max(old, term) : std::min(old, term);
+  });
+  narrow(type, results.data(), target, results.size());
 }
 
 /// A copy between two memories, on the pipe that joins them.
@@ -48,17 +50,17 @@ class Copy : public Call {
     uint8_t* out = operand(adds ? Use::atomic : Use::write, memory_of(target_), target_, written);
     require_between("blockCount", read.count, 1, 4095);
     if (instruction().pipe == Pipe::vector) takes(std::ceil(1.0 * read.bytes * read.count / 256), kVectorStartCycles);
-    issue([=] {
-      const uint64_t poison = ~uint64_t{0};
+    const uint64_t pad_value = padding.has_value ? padding.value : core().modes.pad_value.value_or(~uint64_t{0});
+    issue([=, extreme = core().modes.atomic_extreme] {
       const bool pads = padding.left + padding.right != 0;
       for (uint64_t row = 0; row < read.count; ++row) {
         const uint8_t* from = in + row * read.stride;
         uint8_t* to = out + row * written.stride;
         if (adds) {
-          add_to(to, from, read.bytes, *adds);
+          combine(to, from, read.bytes, *adds, extreme);
           continue;
         }
-        const void* filler = !pads ? static_cast<const void*>(from) : padding.has_value ? &padding.value : &poison;
+        const void* filler = pads ? &pad_value : static_cast<const void*>(from);
         fill_with(to, padding.left * size, filler, size);
         const uint64_t end = padding.left * size + read.bytes;
         fill_with(to + end, written.bytes - end, filler, size);
@@ -161,8 +163,12 @@ void copy_bias(const Address& target, const Address& source, const AscendC::Data
   });
 }
 
-void set_atomic_add(Type type) {
-  Core::current().modes.atomic_add = type == Type::other ? std::nullopt : std::optional(type);
+void set_atomic(Type type, int extreme) {
+  Modes& modes = Core::current().modes;
+  modes.atomic_add = type == Type::other ? std::nullopt : std::optional(type);
+  modes.atomic_extreme = extreme;
 }
+
+void set_pad_value(uint64_t bits) { Core::current().modes.pad_value = bits; }
 
 }  // namespace fourstroke::ascend::model

@@ -106,8 +106,9 @@ void fill_cube_memory(const Address& target, const AscendC::InitConstValueParams
 /// From L1 to the bias table, where halves become floats.
 void copy_bias(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Type from, Site site);
 bool is_in_bias_table(const Address& address);
-/// Type::other turns it off.
-void set_atomic_add(Type type);
+/// Type::other turns it off. `extreme` is 0 for the sum, 1 for the greater and -1 for the lesser.
+void set_atomic(Type type, int extreme);
+void set_pad_value(uint64_t bits);
 
 }  // namespace fourstroke::ascend::model
 
@@ -162,6 +163,11 @@ void DataCopyPad(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Da
 }
 
 template <class T>
+void SetPadValue(T value) {
+  model::set_pad_value(model::bits_of(value));
+}
+
+template <class T>
 void InitConstValue(const LocalTensor<T>& dst, const InitConstValueParams<model::Scalar<T>>& params, Site site = Site()) {
   model::fill_cube_memory(address_of(dst),
                           {params.repeatTimes, params.blockNum, params.dstGap, model::bits_of(params.initValue)},
@@ -175,10 +181,20 @@ void Fill(const LocalTensor<T>& dst, const InitConstValueParams<model::Scalar<T>
 
 template <class T>
 void SetAtomicAdd() {
-  model::set_atomic_add(model::kTypeOf<T>);
+  model::set_atomic(model::kTypeOf<T>, 0);
 }
 
-inline void SetAtomicNone() { model::set_atomic_add(model::Type::other); }
+template <class T>
+void SetAtomicMax() {
+  model::set_atomic(model::kTypeOf<T>, 1);
+}
+
+template <class T>
+void SetAtomicMin() {
+  model::set_atomic(model::kTypeOf<T>, -1);
+}
+
+inline void SetAtomicNone() { model::set_atomic(model::Type::other, 0); }
 inline void DisableDmaAtomic() { SetAtomicNone(); }
 
 }  // namespace AscendC

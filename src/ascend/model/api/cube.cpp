@@ -40,18 +40,20 @@ struct Side {
   const uint8_t* scales;
   uint64_t outer;
   bool by_strips;  ///< NZ or ZN; otherwise ZZ.
+  bool is_vector = false;  ///< For m = 1, the one row lies in L0A without gaps.
 
   /// Row-major.
   [[nodiscard]] std::vector<float> values(Type type, uint64_t depth) const {
     const uint64_t strip = kBlockBytes / bytes_of(type);
     const uint64_t strips = (depth + strip - 1) / strip;
     std::vector<float> matrix(outer * depth);
-    for (uint64_t row = 0; row < outer; ++row) {
+    for (uint64_t row = 0; row < (is_vector ? 1 : outer); ++row) {
       for (uint64_t index = 0; index < strips; ++index) {
         const uint64_t fractal = by_strips ? index * fractals(outer) + row / kSide : row / kSide * strips + index;
         float* target = &matrix[row * depth + index * strip];
         std::array<double, kBlockBytes> exact{};
-        widen(type, data + fractal * kFractalBytes + row % kSide * kBlockBytes, exact.data(), strip);
+        const uint64_t block = is_vector ? index : fractal * kSide + row % kSide;
+        widen(type, data + block * kBlockBytes, exact.data(), strip);
         std::copy_n(exact.begin(), std::min(strip, depth - index * strip), target);
         if (scales == nullptr) continue;
         const uint8_t code = scales[(row / kSide * strips / 2 + index / 2) * kBlockBytes + row % kSide * 2 + index % 2];
@@ -216,7 +218,6 @@ void multiply(const Address& result, Type sums, const Address& left, const Addre
   const bool mx = type == Type::e4m3;
   Call call(mx ? "MmadMx" : "Mmad", Pipe::matrix, site);
   if (params.m == 0 || params.n == 0 || params.k == 0) return;
-  call.require_modelled(params.m > 1 || (params.disableGemv && call.on_950()), "m = 1");
   call.require_modelled(params.unitFlag == 0, "unitFlag");
   const bool floats = mx || type == Type::float16 || type == Type::bfloat16 || type == Type::float32;
   call.require(floats ? sums == Type::float32 : type == Type::int8 && sums == Type::int32, HazardKind::unsupported,
@@ -235,7 +236,10 @@ void multiply(const Address& result, Type sums, const Address& left, const Addre
   if (mx) call.require_950("MX products");
   call.require(!mx || params.k % kMxPair == 0, HazardKind::bad_parameter, "has k = ", params.k,
                ", not a multiple of 64");
-  const Side a = operand(Memory::l0a, left, m, call.on_950());
+  const bool is_gemv = params.m == 1 && !(params.disableGemv && call.on_950());
+  call.require_modelled(!is_gemv || !mx, "m = 1");
+  const Side a = is_gemv ? Side{call.operand(Use::read, Memory::l0a, left, {k * kBlockBytes}), nullptr, kSide, false, true}
+                         : operand(Memory::l0a, left, m, call.on_950());
   const Side b = operand(Memory::l0b, right, n, true);
   const uint8_t* start = nullptr;
   if (adds && (bias != nullptr || params.cmatrixSource)) {
@@ -263,6 +267,7 @@ void move_out(const Address& target, Type to, const Address& source, Type from, 
   Call call("Fixpipe", Pipe::fix, site);
   const bool is_nz = form.layout == AscendC::CO2Layout::NZ, to_gm = memory_of(target) == Memory::gm;
   const bool adds = to_gm && call.core().modes.atomic_add;
+  call.require_modelled(!adds || call.core().modes.atomic_extreme == 0, "SetAtomicMax or SetAtomicMin");
   call.require_modelled(form.matrices == 1, "an ndNum other than 1");
   call.require_modelled(!call.on_950() || !form.is_v220 || (to_gm && !is_nz),
                         "FixpipeParamsV220 on the 950, except for rows in GM");

@@ -25,6 +25,7 @@ struct Result {
   }
 
   void store(uint8_t* target, Type element, ReduceOrder order) const {
+    if (order == ReduceOrder::ORDER_ONLY_INDEX) return narrow(Type::uint32, &index, target, 1);
     const uint64_t size = bytes_of(element);
     narrow(element, &value, target + (order == ReduceOrder::ORDER_INDEX_VALUE ? size : 0), 1);
     if (order == ReduceOrder::ORDER_ONLY_VALUE) return;
@@ -40,6 +41,7 @@ ReduceOrder order_of(const Reduction& reduction) {
 }
 
 uint64_t result_bytes(const Reduction& reduction, Type type) {
+  if (order_of(reduction) == ReduceOrder::ORDER_ONLY_INDEX) return sizeof(uint32_t);
   return bytes_of(type) * (order_of(reduction) == ReduceOrder::ORDER_ONLY_VALUE ? 1 : 2);
 }
 
