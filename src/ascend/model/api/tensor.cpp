@@ -88,7 +88,7 @@ void store_scalar(const char* name, const Address& address, const void* value, u
   call.takes(1);
   call.instruction().auto_synced = by_tensor && compiler_syncs(call) && memory_of(address) != Memory::gm;
   call.instruction().compute = [target, copy = std::string(static_cast<const char*>(value), bytes)] {
-    if (target != nullptr) std::memcpy(target, copy.data(), copy.size());
+    if (target != nullptr) std::copy(copy.begin(), copy.end(), target);
   };
   call.issue();
 }
