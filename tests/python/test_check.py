@@ -16,7 +16,10 @@ pytestmark = pytest.mark.skipif(not model.LIBRARY.exists(), reason="needs Linux 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(__file__).parent / "check_programs"
 HEADERS = '#include "acl/acl.h"\n#include "kernel_operator.h"\n'
-COMPILERS = [pytest.param(name, marks=pytest.mark.skipif(not shutil.which(name), reason=f"needs {name}")) for name in ("g++", "clang++")]
+COMPILERS = [
+    pytest.param(name, marks=pytest.mark.skipif(not shutil.which(name), reason=f"needs {name}"))
+    for name in ("g++", "clang++")
+]
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +95,9 @@ def test_json_stays_apart_from_the_programs_output_and_nothing_else_is_written(c
 
 def test_a_program_of_several_files_launches_in_each_usual_way(command):
     project = PROGRAMS / "project"
-    code, out, _ = command(project / "main.cpp", "-I", project / "include", project / "scale.cpp", "-DFACTOR=0.5", "--json")
+    code, out, _ = command(
+        project / "main.cpp", "-I", project / "include", project / "scale.cpp", "-DFACTOR=0.5", "--json"
+    )
     places = [(launch["kernel"], Path(launch["file"]).name, launch["line"]) for launch in json.loads(out)["launches"]]
     assert (code, places) == (0, [("twice", "scale.cpp", 19), ("thrice", "main.cpp", 16), ("tiled", "main.cpp", 17)])
 
@@ -103,7 +108,11 @@ def test_launches_are_found_however_they_are_written(compiler, monkeypatch, capf
     shutil.copy(PROGRAMS / "forms/launches.asc", name := '-odd "name" é, $x.asc')
     outcome = check([name], "ascend-910b2")
     lines = Path(name).read_text().splitlines()
-    expected = [(number, *found.groups()) for number, line in enumerate(lines, 1) if (found := re.search(r"// (\w+), (.+), (\d+)$", line))]
+    expected = [
+        (number, *found.groups())
+        for number, line in enumerate(lines, 1)
+        if (found := re.search(r"// (\w+), (.+), (\d+)$", line))
+    ]
     seen = [(launch["line"], launch["kernel"], launch["kind"], str(launch["blocks"])) for launch in outcome["launches"]]
     assert outcome["ok"] and seen == expected and len(expected) > 10
     assert {launch["file"] for launch in outcome["launches"]} == {f"./{name}"}
@@ -115,16 +124,23 @@ def test_a_programs_own_headers_may_have_the_names_of_ours():
     for number, name in enumerate(names):
         write(f"src/{name}", f"namespace fourstroke::ascend {{ constexpr int kOwn{number} = 1; }}\n")
     before = "".join(f'#include "{name}"\n' for name in names)
-    before += "namespace fourstroke::ascend { struct Chip {}; enum Memory {}; constexpr int kChips = 0, kBlockBytes = 0; }"
-    program = kernel_of("using namespace fourstroke::ascend; static_assert(kOwn0 + kOwn1 + kOwn2 + kOwn3 + kOwn4 == 5);", before)
+    before += (
+        "namespace fourstroke::ascend { struct Chip {}; enum Memory {}; constexpr int kChips = 0, kBlockBytes = 0; }"
+    )
+    program = kernel_of(
+        "using namespace fourstroke::ascend; static_assert(kOwn0 + kOwn1 + kOwn2 + kOwn3 + kOwn4 == 5);", before
+    )
     assert check([program], "ascend-910b2", include_dirs=["src"])["ok"]
     with pytest.raises(ValueError, match=r"k\.asc:3: .*core/error\.h.*-I"):
         check([program], "ascend-910b2")
 
 
 def test_constant_halves_round_as_the_models_do():
-    values = "0, 1, -2.5, 0.1, 65504, 65519, 65520, 1e30, 3.4e38, 6e-8, 2.9e-8, 3.1e-8, 1e-40, 2049, 2051, 257, 259, 2047.9"
-    body = f"constexpr half h[] = {{{values}}}; constexpr bfloat16_t b[] = {{{values}}}; volatile double d[] = {{{values}}};"
+    values = (
+        "0, 1, -2.5, 0.1, 65504, 65519, 65520, 1e30, 3.4e38, 6e-8, 2.9e-8, 3.1e-8, 1e-40, 2049, 2051, 257, 259, 2047.9"
+    )
+    body = f"constexpr half h[] = {{{values}}}; constexpr bfloat16_t b[] = {{{values}}};"
+    body += f"volatile double d[] = {{{values}}};"
     body += "for (int i = 0; i < 18; ++i) assert(h[i].bits == half(d[i]).bits && b[i].bits == bfloat16_t(d[i]).bits);"
     assert check([kernel_of(body)], "ascend-910b2")["ok"]
 
@@ -185,7 +201,12 @@ def mistakes(tmp_path_factory):
 def test_a_mistake_is_reported_at_its_lines(mistakes, case, kind, call, other):
     outcome = mistakes(case)
     (hazard,) = outcome["hazards"]
-    assert (outcome["ok"], hazard["kind"], hazard["call"], hazard.get("other", {}).get("call")) == (False, kind, call, other)
+    assert (outcome["ok"], hazard["kind"], hazard["call"], hazard.get("other", {}).get("call")) == (
+        False,
+        kind,
+        call,
+        other,
+    )
     assert call in hazard["text"] and (other is None or other in hazard["other"]["text"])
     assert "remedy" in hazard or kind not in ("race", "use_after_free", "never_freed", "empty_queue", "full_queue")
 
@@ -220,7 +241,10 @@ def test_a_crash_or_an_endless_loop_is_reported_as_that(mistakes, case, kind, wo
 
 def test_pipes_that_wait_for_each_other_are_both_reported(mistakes):
     outcome = mistakes("wait_for_each_other")
-    assert [(hazard["kind"], hazard["pipe"]) for hazard in outcome["hazards"]] == [("deadlock", "V"), ("deadlock", "MTE2")]
+    assert [(hazard["kind"], hazard["pipe"]) for hazard in outcome["hazards"]] == [
+        ("deadlock", "V"),
+        ("deadlock", "MTE2"),
+    ]
     assert outcome["stop"]["kind"] == "hang"
 
 
@@ -234,7 +258,8 @@ def test_memory_grows_no_faster_than_the_instructions(tmp_path):
     measure = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
     measure += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     small, middle, large = (
-        int(subprocess.check_output([sys.executable, "-Sc", measure, program, str(tiles)])) for tiles in (4000, 8000, 16000)
+        int(subprocess.check_output([sys.executable, "-Sc", measure, program, str(tiles)]))
+        for tiles in (4000, 8000, 16000)
     )
     assert small < middle and large - middle < 2.5 * (middle - small)
 
@@ -248,18 +273,30 @@ TENSOR = "AscendC::LocalTensor<float> x;"
     ("before", "body", "message"),
     [
         ('#include "lib/matmul_intf.h"', MATMUL, "4: the model lacks the Matmul class, here MatmulType"),
-        ("", "AscendC::MicroAPI::RegTensor<float> r;", "4: the model lacks register-level code, here MicroAPI::RegTensor"),
+        (
+            "",
+            "AscendC::MicroAPI::RegTensor<float> r;",
+            "4: the model lacks register-level code, here MicroAPI::RegTensor",
+        ),
         ("", f"{TENSOR} AscendC::Sigmoid(x, x, 8);", "4: the model lacks AscendC::Sigmoid"),
         ("", "AscendC::TBufPool<AscendC::TPosition::VECIN> pool;", "4: the model lacks AscendC::TBufPool"),
-        ("using namespace AscendC;", f"{TENSOR} Tanh<float>(x, x);", "4: Tanh is not declared. If it is part of Ascend C, the model lacks it"),
-        ("", "AscendC::MmadParams p; p.kDirectionAlign = true;", "4: the model lacks AscendC::MmadParams::kDirectionAlign"),
+        (
+            "using namespace AscendC;",
+            f"{TENSOR} Tanh<float>(x, x);",
+            "4: Tanh is not declared. If it is part of Ascend C, the model lacks it",
+        ),
+        (
+            "",
+            "AscendC::MmadParams p; p.kDirectionAlign = true;",
+            "4: the model lacks AscendC::MmadParams::kDirectionAlign",
+        ),
         ("", f"{TENSOR} x.GetPhyAddr();", "4: the model lacks LocalTensor::GetPhyAddr"),
         ("", f"{TENSOR} AscendC::Add(x, x);", "4: Add has wrong arguments, or the model lacks this form of it"),
         ("", "aclrtMemcpy2d();", "4: the model lacks aclrtMemcpy2d"),
         ("", "int a = typo;", "4: ('typo' was not declared|use of undeclared identifier 'typo').*"),
     ],
     ids=range(10),
-)  # fmt: skip
+)
 def test_what_does_not_compile_gets_one_line(command, monkeypatch, compiler, before, body, message):
     monkeypatch.setenv("CXX", compiler)
     code, out, err = command(kernel_of(body, before))
@@ -269,7 +306,11 @@ def test_what_does_not_compile_gets_one_line(command, monkeypatch, compiler, bef
 @pytest.mark.parametrize(
     ("before", "body", "message"),
     [
-        ("", "AscendC::LocalTensor<int64_t> x; AscendC::Add(x, x, x, 8);", "k.asc:4: the model lacks Add with this element type"),
+        (
+            "",
+            "AscendC::LocalTensor<int64_t> x; AscendC::Add(x, x, x, 8);",
+            "k.asc:4: the model lacks Add with this element type",
+        ),
         ("#ifdef __DAV_C220_VEC__\n#endif", "", "k.asc:3: the model lacks __DAV_C220_VEC__"),
         ("__global__ void j() {} int early = (j(), 0);", "", "k.asc:3: the kernel j is called without <<<...>>>"),
         ("void f() { k<<<1, 0>>(); }", "", "k.asc:3: expected a launch"),
@@ -278,7 +319,7 @@ def test_what_does_not_compile_gets_one_line(command, monkeypatch, compiler, bef
         ("#error not ready", "", "k.asc:3: .*not ready"),
     ],
     ids=range(7),
-)  # fmt: skip
+)
 def test_a_program_that_cannot_be_checked_gets_one_line(command, before, body, message):
     code, out, err = command(kernel_of(body, before), "--trace", "t.json")
     assert (code, out) == (2, "") and re.fullmatch(f"fourstroke: {message}.*\n", err) and not Path("t.json").exists()

@@ -105,7 +105,7 @@ class _Compiler:
 
     def link(self, objects: Sequence[Path]) -> Path:
         program = self._folder / "program"
-        library = ["-Wl,--no-as-needed", LIBRARY, "-Xlinker", "-rpath", "-Xlinker", LIBRARY.parent]
+        library = ("-Wl,--no-as-needed", LIBRARY, "-Xlinker", "-rpath", "-Xlinker", LIBRARY.parent)
         if (result := self._run(*objects, *library, "-o", program)).returncode != 0:
             raise ValueError(errors.explain_linking(os.fsdecode(result.stderr)))
         return program

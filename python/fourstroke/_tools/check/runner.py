@@ -35,7 +35,8 @@ def run(
                     _ends_within(process, _SECONDS_TO_RECORD)
             finally:
                 process.kill()
-        launches, latest = [], {}
+        launches: list[dict[str, Any]] = []
+        latest: dict[str, Any] = {}
         for line in record:
             if line.endswith(b"\n"):  # Or the program was killed while it wrote.
                 latest |= (entry := json.loads(os.fsdecode(line)))

@@ -99,7 +99,8 @@ class Source:
         """Those tokens on one line."""
         tokens = self.tokens
         return "".join(
-            (" " if i > first and tokens[i].start > tokens[i - 1].end else "") + self.words[i] for i in range(first, end)
+            (" " if i > first and tokens[i].start > tokens[i - 1].end else "") + self.words[i]
+            for i in range(first, end)
         )
 
     def remove(self, first: int, last: int) -> None:
