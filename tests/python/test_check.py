@@ -292,10 +292,11 @@ TENSOR = "AscendC::LocalTensor<float> x;"
         ),
         ("", f"{TENSOR} x.GetPhyAddr();", "4: the model lacks LocalTensor::GetPhyAddr"),
         ("", f"{TENSOR} AscendC::Add(x, x);", "4: Add has wrong arguments, or the model lacks this form of it"),
+        ("", "AscendC::LoadData2DParamsV2 p;", "4: only the 950 has LoadData2DParamsV2; --target chooses the chip"),
         ("", "aclrtMemcpy2d();", "4: the model lacks aclrtMemcpy2d"),
         ("", "int a = typo;", "4: ('typo' was not declared|use of undeclared identifier 'typo').*"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_does_not_compile_gets_one_line(command, monkeypatch, compiler, before, body, message):
     monkeypatch.setenv("CXX", compiler)

@@ -21,8 +21,9 @@ fourstroke_internal(fourstroke_model)
 fourstroke_optimize(fourstroke_model -O1)
 set_target_properties(fourstroke_model PROPERTIES CXX_VISIBILITY_PRESET default UNITY_BUILD ON)
 target_link_libraries(fourstroke_model PRIVATE fourstroke_model_objects Threads::Threads)
-# A program may have functions of the same names as ours: an exported project does.
-target_link_options(fourstroke_model PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/board/exports.map)
+target_link_options(fourstroke_model PRIVATE LINKER:--no-undefined LINKER:--version-script=${exports})
+set_target_properties(fourstroke_model PROPERTIES LINK_DEPENDS ${exports})
 
 if(FOURSTROKE_PYTHON)
   install(TARGETS fourstroke_model LIBRARY DESTINATION fourstroke/lib COMPONENT python)

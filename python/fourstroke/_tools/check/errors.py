@@ -19,6 +19,7 @@ _UNKNOWN_NAME = [
 _NO_OVERLOAD = re.compile(r"no match(?:ing)? (?:[a-z ]+ )?(?:for|to|of) '(?P<call>[^'(]+)")
 _VENDOR_SCOPE = re.compile(r"\b(AscendC|platform_ascendc|QuantMode_t)\b")
 _VENDOR_NAME = re.compile(r"acl[A-Za-z]|ACL_|ASC|asc_|ICPU_|KERNEL_|GET_TILING|TILING_KEY|REGIST|__\w+__$")
+_ONLY_ON_950 = re.compile(r"fp8_e\w+|LoadData2D(ParamsV2|MxParams)|FixpipeParams(Arch3510|C310)|MmadMx|Subs|Divs")
 _MATMUL, _REGISTERS = "the Matmul class", "register-level code"
 #: Whole parts of the API, each by the first of these that a program has. Its first error is often a lesser one.
 _PARTS = {
@@ -74,6 +75,8 @@ def _cause(message: str, notes: str, source: Source) -> str:
     for pattern in _UNKNOWN_NAME:
         if unknown := re.search(pattern, message):
             name, scope = unknown["name"], _plain(unknown["scope"] or "")
+            if _ONLY_ON_950.fullmatch(name) and "/arch3510.h" not in source.preprocessed:
+                return f"only the 950 has {name}; --target chooses the chip"
             if _VENDOR_SCOPE.search(scope) or (not scope and _VENDOR_NAME.match(name)):
                 return f"the model lacks {scope}{'::' if scope else ''}{name}"
             if not scope and name[0].isupper() and source.find("namespace", "AscendC"):
