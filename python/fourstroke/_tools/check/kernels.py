@@ -18,7 +18,8 @@ _KINDS = {
     "KERNEL_TYPE_MIX_AIC_1_1": "1, 1",
     "KERNEL_TYPE_MIX_AIC_1_2": "1, 2",
 }
-_CUBE_CALLS = {"Mmad", "MmadMx", "LoadData", "LoadDataWithTranspose", "Fixpipe"}
+#: Without LoadData, which is a common name for a kernel's own function.
+_CUBE_CALLS = {"Mmad", "MmadMx", "Fixpipe"}
 _VECTOR_WORDS = {"VECIN", "VECOUT", "VECCALC", "LCM", "UB", "PIPE_V", "MTE2_V", "V_MTE3", "CrossCoreWaitFlag"}
 
 

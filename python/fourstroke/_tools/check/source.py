@@ -68,18 +68,26 @@ class Source:
         return [i for i, word in enumerate(self.words) if word == first and self.words[i : i + len(words)] == wanted]
 
     def partner(self, index: int) -> int:
-        """The bracket that matches this one, to its right or its left. Angles within parentheses are comparisons."""
+        """The bracket that matches this one, to its right or its left. An angle without one stands for itself."""
         own = self.words[index]
         other, step = (_CLOSERS[own], 1) if own in _CLOSERS else (_OPENERS[own], -1)
-        position, depth = index, 0
-        while word := self.word(position):
-            depth += (word == own) - (word == other)
+        is_angle, position, depth = own in "<>", index, 0
+        while (word := self.word(position)) and not (is_angle and word in (";", "{", "}")):
+            if is_angle and word == ("(" if step == 1 else ")"):
+                position = self.partner(position)
+            elif position == index or not (is_angle and self._is_operator(position)):
+                depth += (word == own) - (word == other)
             if depth == 0:
                 return position
-            if own in "<>" and word == ("(" if step == 1 else ")"):
-                position = self.partner(position)
             position += step
+        if is_angle:
+            return index
         raise ValueError(f"{self.tokens[index].place}: this '{own}' has no '{other}'")
+
+    def _is_operator(self, index: int) -> bool:
+        """Whether an angle is part of <<, <= or >=."""
+        start = self.tokens[index].start
+        return self.preprocessed.startswith(("<<", "<=", ">="), start) or self.preprocessed.startswith("<<", start - 1)
 
     def start_of_name(self, last: int) -> int:
         """Of the name that ends at `last`, with its scopes and template arguments. It may be an element or a member."""
