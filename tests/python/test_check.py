@@ -135,6 +135,17 @@ def test_a_programs_own_headers_may_have_the_names_of_ours():
         check([program], "ascend-910b2")
 
 
+def test_a_programs_own_helpers_and_macros_keep_their_meaning():
+    program = f"""#define ASSERT(call) (call)
+    {HEADERS}using namespace AscendC;
+    constexpr uint32_t AlignUp(uint32_t a, uint32_t) {{ return assert(a > 0), 5; }}
+    template <class T> T min(T, T) {{ return 6; }}
+    static_assert(AlignUp(1, 2) == 5 && DivCeil(3, 2) == 2 && pipe_t::PIPE_MTE3 == PIPE_MTE3);
+    int main() {{ int code = 0; ASSERT(code = min(1, 2)); aclrtFree(nullptr); return code; }}"""
+    outcome = check([write("own.asc", program)], "ascend-910b2")
+    assert (outcome["exit_code"], outcome["hazards"]) == (6, [])
+
+
 def test_constant_halves_round_as_the_models_do():
     values = (
         "0, 1, -2.5, 0.1, 65504, 65519, 65520, 1e30, 3.4e38, 6e-8, 2.9e-8, 3.1e-8, 1e-40, 2049, 2051, 257, 259, 2047.9"

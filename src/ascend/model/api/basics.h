@@ -17,7 +17,13 @@ using QuePosition = TPosition;
 
 namespace fourstroke::ascend::model {
 
-enum class Pipe : uint8_t { scalar, vector, matrix, mte1, mte2, mte3, fix, all };
+// clang-format off
+enum class Pipe : uint8_t {
+  scalar, vector, matrix, mte1, mte2, mte3, fix, all,
+  // The same once more, for kernels that write pipe_t::PIPE_V.
+  PIPE_S = 0, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL,  // NOLINT(readability-identifier-naming)
+};
+// clang-format on
 inline constexpr int kPipes = 7;
 
 enum class Action : uint8_t { work, set, wait, barrier };

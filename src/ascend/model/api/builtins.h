@@ -49,8 +49,7 @@ void printf(const char* format, Values... values) {
 }
 
 template <class... Message>
-void assert_that(bool holds, const char* condition, Site site, const Message&... message) {
-  if (holds) return;
+[[noreturn]] void fail_assertion(const char* condition, Site site, const Message&... message) {
   std::printf("%s:%u: the assertion `%s` failed. ", site.file, site.line, condition);
   if constexpr (sizeof...(Message) != 0) AscendC::printf(message...);
   std::printf("\n");
@@ -62,7 +61,7 @@ void assert_that(bool holds, const char* condition, Site site, const Message&...
 using namespace fourstroke::ascend::model::builtins;
 
 #define ascendc_assert(condition, ...) \
-  assert_that(static_cast<bool>(condition), #condition, ::AscendC::Site(), ##__VA_ARGS__)
+  ((condition) ? void() : ::fail_assertion(#condition, ::AscendC::Site(), ##__VA_ARGS__))
 #undef assert
 #ifdef NDEBUG
 #define assert(...) static_cast<void>(0)
@@ -74,15 +73,29 @@ using namespace fourstroke::ascend::model::builtins;
 #define unlikely(condition) (condition)
 
 // A build for the chip leaves these out.
+#ifndef ASSERT
 #define ASSERT(...)
+#endif
 #define ASCENDC_ASSERT(...)
 
 namespace AscendC {
 
-constexpr uint32_t DivCeil(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
-constexpr uint32_t ConstCeil(uint32_t a, uint32_t b) { return DivCeil(a, b); }
-constexpr uint32_t Ceil(uint32_t a, uint32_t b) { return DivCeil(a, b); }
-constexpr uint32_t AlignUp(uint32_t a, uint32_t b) { return DivCeil(a, b) * b; }
+// As templates, these give way to a program's own functions of the same names.
+
+template <class = void>
+constexpr uint32_t DivCeil(uint32_t a, uint32_t b) {
+  return (a + b - 1) / b;
+}
+
+template <class = void>
+constexpr uint32_t Ceil(uint32_t a, uint32_t b) {
+  return DivCeil(a, b);
+}
+
+template <class = void>
+constexpr uint32_t AlignUp(uint32_t a, uint32_t b) {
+  return DivCeil(a, b) * b;
+}
 
 inline float ToFloat(bfloat16_t value) { return value; }
 inline bfloat16_t ToBfloat16(float value) { return value; }

@@ -117,6 +117,7 @@ aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy /*policy
 }
 
 aclError aclrtFree(void* address, Site site) {
+  if (address == nullptr) return ACL_ERROR_INVALID_PARAM;
   const auto access = Board::get();
   const model::Storage* storage = access->device.storage_at(address);
   if (storage == nullptr || storage->bytes.data() != address)
