@@ -14,6 +14,7 @@ GOOGLETEST_SOURCE ?= /usr/src/googletest
 export FOURSTROKE_CUDA ?= OFF
 NVCC ?= $(or $(shell command -v nvcc),$(CURDIR)/build/nvcc/nvidia/cu13/bin/nvcc)
 CUTLASS ?= $(CURDIR)/build/cutlass/cutlass_library/source/include
+ACL_INCLUDE := build/torch-npu/torch_npu/include
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -29,11 +30,14 @@ BUILD_TOOLS := 'scikit-build-core>=1.0' 'nanobind>=3.0' 'apache-tvm-ffi>=0.1.5' 
 RELEASE := build/release
 INSTALL := $(BIN)/pip install --no-build-isolation --no-compile -Cbuild-dir=$(RELEASE)
 SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake include src python -name __pycache__ -prune -o -print)
-CPP_FILES = $(shell find include src python tests bench examples integrations -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h')
+CPP_FILES = $(shell find include src python tests bench examples integrations -name '*.c' -o -name '*.cpp' -o -name '*.cu' \
+  -o -name '*.asc' -o -name '*.h')
 CONFIGURE := $(BIN)/cmake -G Ninja --log-level=WARNING -DFOURSTROKE_TESTS=ON
 BUILD := $(BIN)/cmake --build
 CTEST := $(BIN)/ctest --verbose --no-tests=error --test-dir
 WITH_CUDA := -DFOURSTROKE_CUDA=ON -DFOURSTROKE_NVCC=$(NVCC)
+WITH_ACL := -std=c++17 -isystem $(ACL_INCLUDE) -Isrc -DFOURSTROKE_ASCEND_ARCH=2201
+ACL_HOST_CODE := src/ascend/driver/driver.cpp build/exported/main.cpp
 # Takes the flags for both languages.
 clang_build = $(CONFIGURE) -DCMAKE_CXX_COMPILER=$(CLANG) -DCMAKE_C_COMPILER=$(subst clang++,clang,$(CLANG)) \
   -DCMAKE_CXX_FLAGS='$(CXXFLAGS) -g1 $1' -DCMAKE_C_FLAGS='$(CFLAGS) -g1 $1'
@@ -52,7 +56,7 @@ NEON_TESTS := -L $(AARCH64_SYSROOT) build/aarch64/tests/cpp/fourstroke_tests --g
 
 .PHONY: demo test test-cpp test-python tools cpp-tests microbench bench-boundary lint lint-cpp lint-python sanitize \
         soak sanitize-threads fuzz configure-sanitize emulate emulate-neon emulate-old-x86 test-cuda nvcc clean \
-        model-sweep
+        model-sweep test-acl
 
 demo: .venv/.package
 	$(BIN)/fourstroke run
@@ -72,6 +76,18 @@ test-cuda: cpp-tests nvcc $(CUTLASS)
 	$(BUILD) $(RELEASE)
 	GTEST_FILTER='CudaBackend.*:CudaRuntime.*' $(CTEST) $(RELEASE) -R 'cuda$$|cuda_runtime|installed_package'
 	$(CTEST) $(RELEASE) -R cute
+
+# The tests run the Ascend host code against our stand-in for ACL. This holds it against the vendor's own headers.
+test-acl: .venv/.package $(ACL_INCLUDE)
+	rm -rf build/exported
+	$(BIN)/fourstroke export --target ascend-910b4 --seq-len 64 --heads 2 -o build/exported
+	$(CXX) $(WITH_ACL) -Wall -Wextra -Werror -fsyntax-only $(ACL_HOST_CODE) build/exported/src/plan/ascend/layout.cpp
+	clang-tidy -quiet $(ACL_HOST_CODE) -- $(WITH_ACL)
+
+$(ACL_INCLUDE): | .venv/.tools
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --python-version 3.11 --platform manylinux_2_28_x86_64 \
+	  --dest build/torch-npu 'torch-npu==2.14.0'
+	unzip -q -o build/torch-npu/*.whl 'torch_npu/include/acl/*' -d build/torch-npu
 
 nvcc: $(NVCC)
 

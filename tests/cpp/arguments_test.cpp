@@ -1,4 +1,5 @@
 // A plan is made from a description, and each run brings its own arguments.
+#include "api/backends.h"
 #include "core/tables.h"
 #include "fourstroke/fourstroke.h"
 #include "support/allocations.h"
@@ -107,8 +108,12 @@ TEST(Devices, HaveAKindAndAnIndex) {
   EXPECT_EQ(x.on({}).device, kHost);
   const Tensor npu = x.on({DeviceKind::ascend, 2});
   EXPECT_EQ(error_of([&] { plan(x, npu, x); }), "k is on Ascend device 2; expected it on CUDA device 2");
+#if defined(FOURSTROKE_ASCEND) && defined(__linux__)
+  EXPECT_EQ(backend_for({}, npu.location()).info.name, "ascend");
+#else
   EXPECT_EQ(error_of([&] { plan(npu, npu, npu); }),
             "q is on Ascend device 2; no backend in this build works in that memory");
+#endif
   EXPECT_TRUE(
       error_of([&] { plan(npu, npu, npu, {.backend = "cuda"}); }).starts_with("q is on Ascend device 2; backend"));
 }

@@ -6,6 +6,7 @@ import fourstroke as fs
 import ml_dtypes
 import numpy as np
 import pytest
+from fourstroke import ascend
 from fourstroke._tools.cli import main
 
 CHIPS = ["910b2", "950pr", "950dt"]
@@ -45,10 +46,11 @@ def test_a_hidden_key_loses_to_any_visible_score():
     assert fs.attention(q, k, v, causal=True, backend="ascend-model:950pr").ravel().tolist() == [2, 9]
 
 
-def test_a_nan_reaches_the_rows_that_see_it_and_no_others():
+@pytest.mark.parametrize("chip", ["910b2", "950pr"])
+def test_a_nan_reaches_the_rows_that_see_it_and_no_others(chip):
     q, k, v = (normal((1, 70, 2, 16), np.float16, seed) for seed in range(3))
     k[0, 50, 0, 3] = np.nan
-    out = fs.attention(q, k, v, causal=True, backend="ascend-model:910b2")
+    out = fs.attention(q, k, v, causal=True, backend=f"ascend-model:{chip}")
     assert np.isnan(out[0, 50:, 0]).all()
     assert np.isfinite(out[0, :50]).all() and np.isfinite(out[0, :, 1]).all()
 
@@ -57,11 +59,7 @@ def test_a_nan_reaches_the_rows_that_see_it_and_no_others():
     "option",
     [
         {"dropout_p": 0.5},
-        {"softcap": 5.0},
-        {"mask": np.ones((4, 4), bool)},
-        {"sinks": np.zeros(2, np.float32)},
         {"alibi_slopes": np.zeros(2, np.float32)},
-        {"kv_starts": np.array([1])},
         {"indices": np.zeros((1, 4, 1), np.int32)},
     ],
     ids=lambda option: next(iter(option)),
@@ -82,7 +80,7 @@ def test_info_says_where_the_kernel_has_run():
 def test_plan_reports_the_design(capsys, chip):
     code, report, _ = command(capsys, "plan", "--target", f"ascend-{chip}", "--causal")
     assert code == 0
-    for part in ("mEff x Bk", "AI_HBM", "V1 mode", "PRELOAD_N", "mloop %", "flag id", "PIPE_ALL", "zigzag", "cascade"):
+    for part in ("mEff x Bk", "AI_HBM", "V1 mode", "PRELOAD_N", "mloop %", "flag id", "PIPE_ALL", "Strategy", "cascade"):
         assert part in report
     assert "FAILED" not in report
 
@@ -109,6 +107,31 @@ def test_simulate_passes_a_sound_plan(capsys):
     assert (code, outcome["hazards"]) == (0, [])
     assert 0 < outcome["error"] <= outcome["tolerance"] < 4e-3
     assert outcome["barriers"] == outcome["planned_barriers"]
+
+
+def test_the_checklist_claims_a_simulation_only_after_a_whole_one():
+    x = normal((1, 100, 2, 32), np.float16, 0)
+
+    def bases(plan):
+        return {check["basis"] for check in plan["checks"]}
+
+    settled = {"computed", "by construction"}
+    assert bases(fs.plan(x, x, x, target="ascend-950pr").to_dict()) == {*settled, "not yet shown"}
+    assert bases(ascend.simulate(x, x, x, values=False)["plan"]) == {*settled, "not yet shown"}
+    assert bases(ascend.simulate(x, x, x)["plan"]) == {*settled, "shown by simulation"}
+    racing = ascend.simulate(x, x, x, overrides={"p_slots": 1, "block_kv": 64})
+    assert not racing["ok"] and bases(racing["plan"]) == {*settled, "not yet shown"}
+    assert not next(check for check in racing["plan"]["checks"] if check["id"] == "3")["ok"]
+
+
+def test_programs_get_what_the_commands_print(capsys):
+    q, k = np.empty((1, 40, 4, 32), ml_dtypes.bfloat16), np.empty((1, 300, 2, 32), ml_dtypes.bfloat16)
+    problem = {"q": q, "k": k, "v": k.copy(), "target": "ascend-910b4", "overrides": {"stages": 3}, "causal": True}
+    flags = ["--target", "910b4", *SMALL, "--causal", "--set", "stages=3", "--json"]
+    outcome = ascend.simulate(**problem)
+    assert "shown by simulation" in outcome.pop("report")
+    assert outcome == json.loads(command(capsys, "simulate", *flags)[1])
+    assert ascend.tune(**problem) == json.loads(command(capsys, "plan", "--tune", *flags)[1])["tuning"]
 
 
 def test_simulate_passes_an_output_of_one_element(capsys):

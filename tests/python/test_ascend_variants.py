@@ -70,7 +70,39 @@ def test_int8_throughout_follows_scales_that_differ_from_key_to_key(chip):
     operands = quantized("int8", q * 0.1, k * 10, v * np.exp(normal(1, 150, 2, 1, seed=3)))
     out = fs.attention(*operands, causal=True, backend=f"ascend-model:{chip}")
     assert out.dtype == np.float32
-    assert error(out, exact(*operands, causal=True)) < 2**-5
+    assert error(out, exact(*operands, causal=True)) < 2**-9
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_int8_keeps_the_small_weights_beside_a_sink(chip):
+    """As in real models, the first key draws nearly all the weight and has almost no value."""
+    q, k, v = (normal(1, 400, 1, 64, seed=seed, dtype=np.float32) for seed in range(3))
+    q[..., 0], k[..., 0], k[:, 0, :, 0] = 4, 0, 14
+    v[:, 0] = 0.01 * v[:, 0]
+    v[:, 0, :, 0] = 3
+    operands = quantized("int8", q[:, -16:], k, v)
+    out, expected = fs.attention(*operands, backend=f"ascend-model:{chip}"), exact(*operands)
+    assert error(out[..., 1:], expected[..., 1:]) < 0.013
+
+
+@pytest.mark.parametrize("backend", ["reference", "ascend-model:910b4", "ascend-model:950pr"])
+def test_rope_tensors_are_more_columns_of_q_and_k(backend):
+    q, k, v = normal(2, 4, 5, 72), normal(2, 2, 150, 72, seed=1), normal(2, 2, 150, 40, seed=2)
+    options = {"layout": "bhsd", "causal": True}
+    out = fs.attention(q[..., :50], k[..., :50], v, q_rope=q[..., 50:], k_rope=k[..., 50:], backend=backend, **options)
+    expected = exact(q, k, v, **options)
+    assert error(out, expected) <= 2 * error(expected.astype(out.dtype), expected)
+
+
+def test_rope_tensors_are_never_ignored():
+    x = normal(1, 4, 2, 16)
+    for options, cause in [
+        ({"q_rope": x, "k_rope": x}, "q_rope"),
+        ({"q_rope": x, "backend": "reference"}, "both or neither"),
+        ({"q_rope": x, "k_rope": x[:, :3], "backend": "reference"}, "k_rope has shape"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            fs.attention(x, x, x, **options)
 
 
 def test_mxfp8_agrees_with_the_cpu():
@@ -96,7 +128,7 @@ def test_what_a_chip_cannot_run_is_refused_with_the_reason():
     for chip, operands, options, cause in [
         ("910b2", in_mx, {}, "no 8-bit floats"),
         ("910b2", (x, x, x), {"out_format": "mxfp8"}, "no 8-bit floats"),
-        ("950pr", (x, x, x), {"out_format": "int8"}, "writes only mxfp8"),
+        ("950pr", (x, x, x), {"out_format": "q8_0"}, "writes only mxfp8 and int8"),
         ("950pr", in_mx, {"block_table": np.array([[0]])}, "pages of 48"),
         ("950pr", (x, k, x), {}, "plain, int8 and plain"),
         ("950pr", quantized("q8_0", x, x, x), {}, "q8_0"),

@@ -34,7 +34,7 @@ Loaded load() {
   void* library = open_library();
   void* entry = library != nullptr ? dlsym(library, "fourstroke_ascend_driver") : nullptr;
   if (entry == nullptr)
-    return {nullptr, concat("it needs libfourstroke_ascend, which docs/ascend.md says how to build with CANN (",
+    return {nullptr, concat("it needs libfourstroke_ascend, which docs/ascend-npu.md says how to build with CANN (",
                             dlerror(), ")")};
   const Driver* driver = reinterpret_cast<decltype(&fourstroke_ascend_driver)>(entry)();
   if (driver->version != kDriverVersion)

@@ -14,11 +14,11 @@
 // slots that are used in ping-pong, and C2 trails C1 by up to three tiles, so that neither kind of core waits for the
 // other.
 //
-// UB sets the shape. For a long prefill at head_dim 128, the planner takes 80 rows by 256 keys on the 950, so a vector
-// core has 40 rows. In KiB, it holds S twice (80), PV twice (40), O (20), P on its way out twice (40), the softmax's
-// scratch (42) and the rows' state (18): 240 of 248. The cube does 4,096 products a cycle, so C1 and C2 of that tile
-// take 1,280 cycles. One pass of a vector core over its half of S takes 160. Eight such passes thus take as long as the
-// products, and it is the vector cores that the cube waits for.
+// UB sets the shape. For a long prefill at head_dim 128, the planner takes 96 rows by 320 keys on the 950, so a vector
+// core has 48 rows. In KiB, it holds S twice (120), PV twice (48), O (24), P on its way out (30), scratch (11) and the
+// rows' state (15): all of its 248. The cube does 4,096 products a cycle, so C1 and C2 of that tile take 1,920 cycles.
+// One pass of a vector core over its half of S takes 240. V1 makes six, and with its smaller steps and V2 that is a
+// little longer than the products. So it is the vector cores that the cube waits for.
 #pragma once
 
 #include "ascend/kernel/cube_block.h"
