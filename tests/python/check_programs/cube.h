@@ -13,7 +13,8 @@ __aicore__ inline void CopyToL1(const Halves& dst, const AscendC::GlobalTensor<h
 /// Takes a matrix of so many fractals row by row, as L0A on the 910B holds A, and L0B the transposed fractals of B.
 __aicore__ inline void LoadByRows(const Halves& dst, const Halves& src, int rows, int columns, bool transposes) {
   for (int row = 0; row < rows; ++row)
-    AscendC::LoadData(dst[row * columns * 256], src[row * 256], AscendC::LoadData2DParams(0, columns, rows, 0, 0, transposes, 0));
+    AscendC::LoadData(dst[row * columns * 256], src[row * 256],
+                      AscendC::LoadData2DParams(0, columns, rows, 0, 0, transposes, 0));
 }
 
 /// Keeps the order that it has in L1.

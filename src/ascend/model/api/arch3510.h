@@ -20,8 +20,14 @@ struct LoadData2DParamsV2 {
   LoadData2DParamsV2() = default;
   LoadData2DParamsV2(uint32_t m_start, uint32_t k_start, uint16_t m_step, uint16_t k_step, int32_t source_stride,
                      uint16_t target_stride, bool transposes, uint8_t stream)
-      : mStartPosition(m_start), kStartPosition(k_start), mStep(m_step), kStep(k_step), srcStride(source_stride),
-        dstStride(target_stride), ifTranspose(transposes), sid(stream) {}
+      : mStartPosition(m_start),
+        kStartPosition(k_start),
+        mStep(m_step),
+        kStep(k_step),
+        srcStride(source_stride),
+        dstStride(target_stride),
+        ifTranspose(transposes),
+        sid(stream) {}
 
   uint32_t mStartPosition = 0, kStartPosition = 0;
   uint16_t mStep = 0, kStep = 0;
@@ -91,15 +97,16 @@ inline void LoadData(const LocalTensor<fp8_e4m3fn_t>& dst, const LocalTensor<fp8
 
 inline void MmadMx(const LocalTensor<float>& dst, const LocalTensor<fp8_e4m3fn_t>& fm,
                    const LocalTensor<fp8_e4m3fn_t>& filter, const MmadParams& params, Site site = Site()) {
-  model::multiply(address_of(dst), model::Type::float32, address_of(fm), address_of(filter), nullptr, params, model::Type::e4m3,
-                  site);
+  model::multiply(address_of(dst), model::Type::float32, address_of(fm), address_of(filter), nullptr, params,
+                  model::Type::e4m3, site);
 }
 
 template <class T, class U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR>
 void Fixpipe(const LocalTensor<T>& dst, const LocalTensor<U>& src, const FixpipeParamsArch3510<>& params,
              Site site = Site()) {
   static_assert(kConfig.format == CO2Layout::ROW_MAJOR, "the model lacks Fixpipe into UB in the NZ layout");
-  model::move_to_ub(address_of(dst), model::kTypeOf<T>, address_of(src), model::kTypeOf<U>, params, kConfig.isToUB, site);
+  model::move_to_ub(address_of(dst), model::kTypeOf<T>, address_of(src), model::kTypeOf<U>, params, kConfig.isToUB,
+                    site);
 }
 
 template <class T, class U, const FixpipeConfig& kConfig = CFG_ROW_MAJOR>

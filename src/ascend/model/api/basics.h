@@ -21,7 +21,8 @@ namespace fourstroke::ascend::model {
 enum class Pipe : uint8_t {
   scalar, vector, matrix, mte1, mte2, mte3, fix, all,
   // The same once more, for kernels that write pipe_t::PIPE_V.
-  PIPE_S = 0, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL,  // NOLINT(readability-identifier-naming)
+  // NOLINTNEXTLINE(readability-identifier-naming)
+  PIPE_S = 0, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL,
 };
 // clang-format on
 inline constexpr int kPipes = 7;
@@ -33,7 +34,7 @@ enum class KernelKind : uint8_t { vector, cube, mixed_1_1, mixed_1_2 };
 
 /// How the vendor's compiler would have built a kernel.
 struct CompilerOptions {
-  bool auto_sync = false;      ///< --cce-auto-sync
+  bool auto_sync = false;     ///< --cce-auto-sync
   bool repeats_apart = true;  ///< NO_OVERLAP_IN_MULTI_REPEAT
 };
 

@@ -35,11 +35,15 @@ class Copy : public Call {
     const Memory from = memory_of(source), to = memory_of(target);
     about(target);
     require_modelled(from <= Memory::gm || from == Memory::ub, "a source in L1 or L0, in this form");
-    require(to == Memory::gm || to == Memory::l1 || to == Memory::ub, HazardKind::unsupported, "cannot write ", name_of(to));
-    require(from != to || from == Memory::ub || !target.storage || !source.storage, HazardKind::unsupported, "cannot copy from GM to GM");
+    require(to == Memory::gm || to == Memory::l1 || to == Memory::ub, HazardKind::unsupported, "cannot write ",
+            name_of(to));
+    require(from != to || from == Memory::ub || !target.storage || !source.storage, HazardKind::unsupported,
+            "cannot copy from GM to GM");
     if (from == Memory::ub && to == Memory::l1) require_950("the path from UB to L1");
-    if (from == Memory::ub || to == Memory::ub) require(core().index != kCube, HazardKind::unsupported, "touches UB, which the cube core lacks");
-    if (from == Memory::gm && to == Memory::l1) require(core().index == kCube, HazardKind::unsupported, "loads L1, which only the cube core can");
+    if (from == Memory::ub || to == Memory::ub)
+      require(core().index != kCube, HazardKind::unsupported, "touches UB, which the cube core lacks");
+    if (from == Memory::gm && to == Memory::l1)
+      require(core().index == kCube, HazardKind::unsupported, "loads L1, which only the cube core can");
   }
 
   /// Each row goes `padding.left` elements into its place, and the padding fills the rest of that.
@@ -98,11 +102,13 @@ void copy_bytes(const Address& target, const Address& source, const AscendC::Dat
   const uint64_t length = params.blockLen, count = params.blockCount;
   const uint64_t in_ub = (length + uint64_t{padding.left + padding.right} * element_bytes + kBlock - 1) / kBlock;
   copy.require(length % element_bytes == 0, HazardKind::misaligned, "has a blockLen that cuts an element");
-  copy.require_between("the bytes of its padding", uint64_t{std::max(padding.left, padding.right)} * element_bytes, 0, kBlock);
+  copy.require_between("the bytes of its padding", uint64_t{std::max(padding.left, padding.right)} * element_bytes, 0,
+                       kBlock);
   if (memory_of(target) == Memory::gm) {
     copy.rows({length, count, length + params.dstStride}, {length, count, (in_ub + params.srcStride) * kBlock});
   } else {
-    copy.rows(blocks(in_ub, count, params.dstStride), {length, count, length + params.srcStride}, padding, element_bytes);
+    copy.rows(blocks(in_ub, count, params.dstStride), {length, count, length + params.srcStride}, padding,
+              element_bytes);
   }
 }
 
@@ -112,9 +118,12 @@ void copy_to_nz(const Address& target, const Address& source, const AscendC::Nd2
   const Extent strips{rows.count * kBlock, (rows.bytes + kBlock - 1) / kBlock, params.dstNzC0Stride * kBlock};
   for (uint64_t matrix = 0; matrix < params.ndNum && rows.bytes * rows.count != 0; ++matrix) {
     Copy copy("DataCopy", target, source, site);
-    copy.require_modelled(params.dstNzNStride <= 1 && memory_of(target) != Memory::ub, "dstNzNStride above 1, or into UB");
-    const uint8_t* in = copy.operand(Use::read, Memory::gm, source.plus(matrix * params.srcNdMatrixStride * element_bytes), rows);
-    uint8_t* out = copy.operand(Use::write, Memory::l1, target.plus(matrix * params.dstNzMatrixStride * element_bytes), strips);
+    copy.require_modelled(params.dstNzNStride <= 1 && memory_of(target) != Memory::ub,
+                          "dstNzNStride above 1, or into UB");
+    const uint8_t* in =
+        copy.operand(Use::read, Memory::gm, source.plus(matrix * params.srcNdMatrixStride * element_bytes), rows);
+    uint8_t* out =
+        copy.operand(Use::write, Memory::l1, target.plus(matrix * params.dstNzMatrixStride * element_bytes), strips);
     copy.require_between("nValue", params.nValue, 1, 16384);
     copy.require_between("srcDValue", params.srcDValue, 1, 65535);
     copy.require_between("dstNzC0Stride", params.dstNzC0Stride, 1, 16384);
@@ -148,7 +157,8 @@ void fill_cube_memory(const Address& target, const AscendC::InitConstValueParams
 
 bool is_in_bias_table(const Address& address) { return address.storage == &Core::current().group.bias_table(); }
 
-void copy_bias(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Type from, Site site) {
+void copy_bias(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Type from,
+               Site site) {
   Call call("DataCopy", Pipe::mte1, site);
   call.require_modelled(params.blockCount == 1, "a blockCount above 1 into the bias table");
   const uint64_t bytes = params.blockLen * kBlock * (call.on_950() ? 1 : 2), count = bytes / bytes_of(from);

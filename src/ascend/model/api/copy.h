@@ -104,7 +104,8 @@ void copy_to_nz(const Address& target, const Address& source, const AscendC::Nd2
 void fill_cube_memory(const Address& target, const AscendC::InitConstValueParams<uint64_t>& params,
                       uint32_t element_bytes, Site site);
 /// From L1 to the bias table, where halves become floats.
-void copy_bias(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Type from, Site site);
+void copy_bias(const Address& target, const Address& source, const AscendC::DataCopyParams& params, Type from,
+               Site site);
 bool is_in_bias_table(const Address& address);
 /// Type::other turns it off. `extreme` is 0 for the sum, 1 for the greater and -1 for the lesser.
 void set_atomic(Type type, int extreme);
@@ -126,7 +127,8 @@ void DataCopy(const model::Elements<T>& dst, const model::Elements<T>& src, cons
   model::copy_bias(address_of(dst), address_of(src), params, model::kTypeOf<T>, site);
 }
 
-inline void DataCopy(const LocalTensor<float>& dst, const LocalTensor<half>& src, const DataCopyParams& params, Site site = Site()) {
+inline void DataCopy(const LocalTensor<float>& dst, const LocalTensor<half>& src, const DataCopyParams& params,
+                     Site site = Site()) {
   model::copy_bias(address_of(dst), address_of(src), params, model::Type::float16, site);
 }
 
@@ -168,7 +170,8 @@ void SetPadValue(T value) {
 }
 
 template <class T>
-void InitConstValue(const LocalTensor<T>& dst, const InitConstValueParams<model::Scalar<T>>& params, Site site = Site()) {
+void InitConstValue(const LocalTensor<T>& dst, const InitConstValueParams<model::Scalar<T>>& params,
+                    Site site = Site()) {
   model::fill_cube_memory(address_of(dst),
                           {params.repeatTimes, params.blockNum, params.dstGap, model::bits_of(params.initValue)},
                           sizeof(T), site);

@@ -39,7 +39,7 @@ struct Side {
   const uint8_t* data;
   const uint8_t* scales;
   uint64_t outer;
-  bool by_strips;  ///< NZ or ZN; otherwise ZZ.
+  bool by_strips;          ///< NZ or ZN; otherwise ZZ.
   bool is_vector = false;  ///< For m = 1, the one row lies in L0A without gaps.
 
   /// Row-major.
@@ -92,7 +92,8 @@ struct Outflow {
     const Extent strips{shape.mSize * kSide * 4, fractals(shape.nSize), shape.srcStride * kSide * 4};
     first = call.operand(Use::read, Memory::l0c, source, strips);
     const QuantMode_t needed = to == from ? NoQuant : to == Type::float16 ? F322F16 : F322BF16;
-    call.require_modelled(to == from || (from == Type::float32 && (to == Type::float16 || to == Type::bfloat16)), "quantization");
+    call.require_modelled(to == from || (from == Type::float32 && (to == Type::float16 || to == Type::bfloat16)),
+                          "quantization");
     call.require_modelled(shape.unitFlag == 0 && !shape.isChannelSplit, "unitFlag or isChannelSplit");
     call.require(shape.quantPre == needed, HazardKind::bad_parameter, "has a quantPre that does not fit its types");
     call.require_between("nSize", shape.nSize, 1, 4095);
@@ -138,7 +139,8 @@ void load_line(const Address& target, const Address& source, const AscendC::Load
   call.require_modelled(params.addrMode == 0, "addrMode");
   call.require_modelled(!call.on_950() || params.startIndex + params.dstGap == 0,
                         "startIndex or dstGap on the 950, where they mean something else: use LoadData2DParamsV2");
-  const Extent read{kFractalBytes, params.repeatTimes, params.srcStride * kFractalBytes, params.startIndex * kFractalBytes};
+  const Extent read{kFractalBytes, params.repeatTimes, params.srcStride * kFractalBytes,
+                    params.startIndex * kFractalBytes};
   const Extent written{kFractalBytes, params.repeatTimes, (params.dstGap + 1) * kFractalBytes};
   const uint8_t* in = call.operand(Use::read, from_gm ? Memory::gm : Memory::l1, source, read);
   uint8_t* out = call.operand(Use::write, to_l1 ? Memory::l1 : operand_buffer(target), target, written);
@@ -174,7 +176,8 @@ void load_matrix(const Address& target, const Address& source, const AscendC::Lo
                  const MxScales* scales, Site site) {
   Call call("LoadData", Pipe::mte1, site);
   const uint64_t size = bytes_of(type);
-  call.require_modelled(params.srcStride >= 0 && (!params.ifTranspose || size < 4), "a negative stride, or to transpose 32 bits");
+  call.require_modelled(params.srcStride >= 0 && (!params.ifTranspose || size < 4),
+                        "a negative stride, or to transpose 32 bits");
   const uint64_t square = 2 * kFractalBytes / size;
   const Extent read{params.mStep * kFractalBytes, params.kStep, params.srcStride * kFractalBytes,
                     (uint64_t{params.kStartPosition} * params.srcStride + params.mStartPosition) * kFractalBytes};
@@ -198,8 +201,10 @@ void load_matrix(const Address& target, const Address& source, const AscendC::Lo
   call.require_between("kStep", params.kStep, 1, 255);
   call.require(!params.ifTranspose || read.bytes % square == 0, HazardKind::bad_parameter,
                "needs an even mStep to transpose bytes");
-  const double rate = operand_buffer(target) == Memory::l0a ? kL0aBytesPerCycle : call.chip().costs().l0b_bytes_per_cycle;
-  call.takes(static_cast<double>(read.bytes * read.count) / rate + static_cast<double>(line * mx.xStep) / kMxScaleBytesPerCycle);
+  const double rate =
+      operand_buffer(target) == Memory::l0a ? kL0aBytesPerCycle : call.chip().costs().l0b_bytes_per_cycle;
+  call.takes(static_cast<double>(read.bytes * read.count) / rate +
+             static_cast<double>(line * mx.xStep) / kMxScaleBytesPerCycle);
   call.issue([=] {
     for (uint64_t strip = 0; strip < read.count; ++strip) {
       if (!params.ifTranspose) std::memcpy(out + strip * written.stride, in + strip * read.stride, read.bytes);
@@ -213,8 +218,8 @@ void load_matrix(const Address& target, const Address& source, const AscendC::Lo
   });
 }
 
-void multiply(const Address& result, Type sums, const Address& left, const Address& right, const Address* bias, const AscendC::MmadParams& params,
-              Type type, Site site) {
+void multiply(const Address& result, Type sums, const Address& left, const Address& right, const Address* bias,
+              const AscendC::MmadParams& params, Type type, Site site) {
   const bool mx = type == Type::e4m3;
   Call call(mx ? "MmadMx" : "Mmad", Pipe::matrix, site);
   if (params.m == 0 || params.n == 0 || params.k == 0) return;
@@ -238,14 +243,16 @@ void multiply(const Address& result, Type sums, const Address& left, const Addre
                ", not a multiple of 64");
   const bool is_gemv = params.m == 1 && !(params.disableGemv && call.on_950());
   call.require_modelled(!is_gemv || !mx, "m = 1");
-  const Side a = is_gemv ? Side{call.operand(Use::read, Memory::l0a, left, {k * kBlockBytes}), nullptr, kSide, false, true}
-                         : operand(Memory::l0a, left, m, call.on_950());
+  const Side a = is_gemv
+                     ? Side{call.operand(Use::read, Memory::l0a, left, {k * kBlockBytes}), nullptr, kSide, false, true}
+                     : operand(Memory::l0a, left, m, call.on_950());
   const Side b = operand(Memory::l0b, right, n, true);
   const uint8_t* start = nullptr;
   if (adds && (bias != nullptr || params.cmatrixSource)) {
     Storage& table = call.core().group.bias_table();
     call.require_modelled(bias == nullptr || bias->storage == &table, "a bias that is not in C2");
-    start = call.operand(Use::read, Memory::l1, bias != nullptr ? *bias : Address{&table, 0, table.size}, {n * kSide * 4});
+    start =
+        call.operand(Use::read, Memory::l1, bias != nullptr ? *bias : Address{&table, 0, table.size}, {n * kSide * 4});
   } else if (adds) {
     call.operand(Use::read, Memory::l0c, result, {m * n * kArea * 4});
   }
@@ -257,7 +264,8 @@ void multiply(const Address& result, Type sums, const Address& left, const Addre
   call.takes(kCubeStartCycles + static_cast<double>(m * n * k * (type == Type::float32 ? 2 : 1)));
   call.instruction().completes_in_order = (params.m / kSide) * (params.n / kSide) >= 10;
   call.issue([=] {
-    if (type == Type::int8) return product(reinterpret_cast<int32_t*>(c), a, b, reinterpret_cast<const int32_t*>(start), params, type);
+    if (type == Type::int8)
+      return product(reinterpret_cast<int32_t*>(c), a, b, reinterpret_cast<const int32_t*>(start), params, type);
     product(reinterpret_cast<float*>(c), a, b, reinterpret_cast<const float*>(start), params, type);
   });
 }
@@ -278,7 +286,8 @@ void move_out(const Address& target, Type to, const Address& source, Type from, 
                               is_nz ? strips : flow.rows(shape.mSize));
   call.require_between("dstStride", shape.dstStride, 1, UINT32_MAX);
   call.require(!is_nz || shape.nSize % kSide == 0, HazardKind::bad_parameter, "needs a multiple of 16 columns for NZ");
-  call.require(to_gm || (is_nz && to != from), HazardKind::unsupported, "writes L1 only in NZ, and only while it converts");
+  call.require(to_gm || (is_nz && to != from), HazardKind::unsupported,
+               "writes L1 only in NZ, and only while it converts");
   // On the 910B, the form that writes GM has a barrier of its own.
   call.instruction().completes_in_order = to_gm && !call.on_950();
   call.issue([=] { flow.write(out, 0, shape.mSize, strip_stride, adds); });
@@ -294,14 +303,16 @@ void move_to_ub(const Address& target, Type to, const Address& source, Type from
   const Address in_second{&call.core().group.local(Memory::ub, 2), target.offset, target.limit};
   // A vector core that has only padding rows reads none of them.
   uint8_t* lower = halves ? call.operand(Use::by_product, Memory::ub, in_second, flow.rows(rows)) : nullptr;
-  uint8_t* upper = call.operand(Use::write, Memory::ub, !halves && params.subBlockId ? in_second : target, flow.rows(rows));
+  uint8_t* upper =
+      call.operand(Use::write, Memory::ub, !halves && params.subBlockId ? in_second : target, flow.rows(rows));
   call.require_950("the path from L0C to UB");
-  call.require(call.launch().cores.kind == KernelKind::mixed_1_2, HazardKind::unsupported, "reaches UB in a __mix__(1, 2) kernel only");
+  call.require(call.launch().cores.kind == KernelKind::mixed_1_2, HazardKind::unsupported,
+               "reaches UB in a __mix__(1, 2) kernel only");
   call.require(is_to_ub, HazardKind::bad_parameter, "lacks isToUB, and would take this address for one in GM");
   call.require(!halves || params.mSize % 2 == 0, HazardKind::bad_parameter, "cannot halve mSize = ", params.mSize);
   call.require(!halves || (to == from && !params.reluEn), HazardKind::bad_parameter, "cannot convert while it halves");
-  call.require(flow.rows(rows).bytes % kBlockBytes == 0 && flow.rows(rows).stride % kBlockBytes == 0, HazardKind::misaligned,
-               "has rows that are not whole blocks");
+  call.require(flow.rows(rows).bytes % kBlockBytes == 0 && flow.rows(rows).stride % kBlockBytes == 0,
+               HazardKind::misaligned, "has rows that are not whole blocks");
   call.issue([=] {
     flow.write(upper, 0, rows);
     if (halves) flow.write(lower, rows, rows);

@@ -34,7 +34,11 @@ struct LoadData2dTransposeParams {
   LoadData2dTransposeParams() = default;
   LoadData2dTransposeParams(uint16_t start, uint8_t repeats, uint16_t source_stride, uint16_t target_gap,
                             uint16_t fractal_gap)
-      : startIndex(start), repeatTimes(repeats), srcStride(source_stride), dstGap(target_gap), dstFracGap(fractal_gap) {}
+      : startIndex(start),
+        repeatTimes(repeats),
+        srcStride(source_stride),
+        dstGap(target_gap),
+        dstFracGap(fractal_gap) {}
 
   uint16_t startIndex = 0;
   uint8_t repeatTimes = 0;
@@ -107,11 +111,21 @@ struct FixpipeParamsV220 : model::FixpipeShape {
   FixpipeParamsV220() = default;
   FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t source_stride, uint32_t target_stride, bool relu)
       : FixpipeShape{n, m, source_stride, target_stride, relu} {}
-  FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t source_stride, uint32_t target_stride, bool relu, QuantMode_t quantization,
-                    int64_t scale, uint16_t matrices, uint16_t source_matrix_stride, uint16_t target_matrix_stride,
-                    uint8_t unit_flag, bool splits_channels = false)
-      : FixpipeShape{n, m, source_stride, target_stride, relu, quantization, unit_flag, static_cast<uint64_t>(scale), splits_channels},
-        ndNum(matrices), srcNdStride(source_matrix_stride), dstNdStride(target_matrix_stride) {}
+  FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t source_stride, uint32_t target_stride, bool relu,
+                    QuantMode_t quantization, int64_t scale, uint16_t matrices, uint16_t source_matrix_stride,
+                    uint16_t target_matrix_stride, uint8_t unit_flag, bool splits_channels = false)
+      : FixpipeShape{n,
+                     m,
+                     source_stride,
+                     target_stride,
+                     relu,
+                     quantization,
+                     unit_flag,
+                     static_cast<uint64_t>(scale),
+                     splits_channels},
+        ndNum(matrices),
+        srcNdStride(source_matrix_stride),
+        dstNdStride(target_matrix_stride) {}
 
   uint16_t ndNum = 1, srcNdStride = 0, dstNdStride = 0;
 };
@@ -132,13 +146,13 @@ template <class Sum, class T, class Same = T>
 void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const MmadParams& params,
           Site site = Site()) {
   static_assert(model::kTypeOf<T> != model::Type::e4m3, "the model lacks Mmad of 8-bit floats without scales");
-  model::multiply(address_of(dst), model::kTypeOf<Sum>, address_of(fm), address_of(filter), nullptr, params, model::kTypeOf<T>,
-                  site);
+  model::multiply(address_of(dst), model::kTypeOf<Sum>, address_of(fm), address_of(filter), nullptr, params,
+                  model::kTypeOf<T>, site);
 }
 
 template <class Sum, class T, class Same = T, class Bias = Sum>
-void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter, const LocalTensor<Sum>& bias,
-          const MmadParams& params, Site site = Site()) {
+void Mmad(const LocalTensor<Sum>& dst, const LocalTensor<T>& fm, const LocalTensor<T>& filter,
+          const LocalTensor<Sum>& bias, const MmadParams& params, Site site = Site()) {
   static_assert(model::kTypeOf<T> != model::Type::e4m3, "the model lacks Mmad of 8-bit floats without scales");
   model::multiply(address_of(dst), model::kTypeOf<Sum>, address_of(fm), address_of(filter), &address_of(bias), params,
                   model::kTypeOf<T>, site);

@@ -75,8 +75,11 @@ void run_on_cores(const KernelInfo& kernel, void (*run)(const void*), const void
 /// Each core gets a copy of the body, and so of the kernel's arguments.
 template <class Body>
 void run_as_kernel(const KernelInfo& kernel, const Body& body) {
-  run_on_cores(
-      kernel, [](const void* shared) { Body(*static_cast<const Body*>(shared))(); }, &body);
+  const auto run = [](const void* shared) {
+    Body own = *static_cast<const Body*>(shared);
+    own();
+  };
+  run_on_cores(kernel, run, &body);
 }
 
 /// An argument of ACLRT_LAUNCH_KERNEL, whose caller does not see the kernel's parameters. A struct comes by address.

@@ -67,7 +67,8 @@ void narrow(Type type, const double* source, uint8_t* target, uint64_t count) {
     case Type::float16:
       return write_all(source, target, count, [](double value) { return float_to_float16(static_cast<float>(value)); });
     case Type::bfloat16:
-      return write_all(source, target, count, [](double value) { return float_to_bfloat16(static_cast<float>(value)); });
+      return write_all(source, target, count,
+                       [](double value) { return float_to_bfloat16(static_cast<float>(value)); });
     case Type::int32:
     case Type::uint32:
       return write_all(source, target, count, low_bits<uint32_t>);

@@ -28,7 +28,8 @@ using Pipes = std::pair<Pipe, Pipe>;  ///< The one that sets an event, and the o
 
 Pipes pipes_of(Route route) {
   const Memory from = memory_of(route.from), to = memory_of(route.to);
-  if (from == Memory::gm) return {Pipe::mte2, to == Memory::ub ? Pipe::vector : to == Memory::l1 ? Pipe::mte1 : Pipe::matrix};
+  if (from == Memory::gm)
+    return {Pipe::mte2, to == Memory::ub ? Pipe::vector : to == Memory::l1 ? Pipe::mte1 : Pipe::matrix};
   if (from == Memory::l1) return {Pipe::mte1, Pipe::matrix};
   if (from == Memory::l0c) return {Pipe::matrix, Pipe::fix};
   if (to == Memory::gm) return {Pipe::vector, Pipe::mte3};
@@ -39,14 +40,16 @@ Address reserve(const char* kind, AscendC::TPosition position, uint32_t count, u
   Core& core = Core::current();
   const Memory memory = memory_of(position);
   if (memory == Memory::gm || count == 0 || bytes == 0)
-    stop(HazardKind::bad_parameter, "InitBuffer", site, name_of(memory), "needs a local position, and a buffer of 1 byte or more");
+    stop(HazardKind::bad_parameter, "InitBuffer", site, name_of(memory),
+         "needs a local position, and a buffer of 1 byte or more");
   Storage& storage = *local_address(position, 0, bytes, site).storage;
   // The bias table takes the entry of GM, in which nothing is allocated here.
   uint64_t& end = core.pipe_state.allocated.at(position == AscendC::TPosition::C2 ? 0 : static_cast<size_t>(memory));
   const Buffer buffer{end, (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes, count, memory};
   end += uint64_t{buffer.slot_bytes} * count;
   if (end > storage.size)
-    stop(HazardKind::overflow, "InitBuffer", site, storage.name, concat("brings the buffers to ", end, " bytes, of ", storage.size));
+    stop(HazardKind::overflow, "InitBuffer", site, storage.name,
+         concat("brings the buffers to ", end, " bytes, of ", storage.size));
   std::erase_if(storage.labels, [&](const Label& old) { return old.buffer.offset == buffer.offset; });
   storage.labels.push_back({concat(kind, " of ", name_of(site)), buffer});
   return {&storage, buffer.offset, buffer.offset + buffer.slot_bytes};
@@ -57,7 +60,8 @@ class QueueCall {
  public:
   QueueCall(const char* name, uint32_t number, Site site)
       : name_(name), site_(site), core_(Core::current()), state_(core_.pipe_state), number_(number) {
-    if (number >= state_.queues.size()) refuse(HazardKind::bad_parameter, "no buffer", "is called before the queue's InitBuffer");
+    if (number >= state_.queues.size())
+      refuse(HazardKind::bad_parameter, "no buffer", "is called before the queue's InitBuffer");
   }
 
   [[nodiscard]] PipeState::Queue& queue() const { return state_.queues[number_]; }
@@ -68,10 +72,12 @@ class QueueCall {
   }
 
   /// For a mistake that another call of the queue has caused.
-  [[noreturn]] void refuse(HazardKind kind, const Slot& slot, Pipe pipe, const std::string& message, std::string remedy) const {
+  [[noreturn]] void refuse(HazardKind kind, const Slot& slot, Pipe pipe, const std::string& message,
+                           std::string remedy) const {
     std::optional<Place> other;
     if (slot.stage != Stage::free) other = core_.place("AllocTensor", slot.allocated_at, queue().producer);
-    core_.report(kind, core_.place(name_, site_, pipe), buffer_name(slot), concat(name_, " ", message), other, std::move(remedy));
+    core_.report(kind, core_.place(name_, site_, pipe), buffer_name(slot), concat(name_, " ", message), other,
+                 std::move(remedy));
     core_.halt();
   }
 
@@ -121,16 +127,18 @@ bool check_not_freed(Core& core, const Address& address, const char* call, Site 
   const std::vector<Slot>& slots = core.pipe_state.slots;
   if (address.slot > slots.size() || slots[address.slot - 1].address.generation == address.generation) return true;
   const Slot& slot = slots[address.slot - 1];
-  core.report(HazardKind::use_after_free, core.place(call, site, pipe), buffer_name(slot),
-              concat(call, " uses a tensor that FreeTensor at ", name_of(slot.freed_at), " has given back to its queue"),
-              core.place("FreeTensor", slot.freed_at, core.pipe_state.queues[slot.queue].consumer),
- "FreeTensor once, after the last use");
+  core.report(
+      HazardKind::use_after_free, core.place(call, site, pipe), buffer_name(slot),
+      concat(call, " uses a tensor that FreeTensor at ", name_of(slot.freed_at), " has given back to its queue"),
+      core.place("FreeTensor", slot.freed_at, core.pipe_state.queues[slot.queue].consumer),
+      "FreeTensor once, after the last use");
   return false;
 }
 
 void start_pipe(void* pipe, Site site) {
   PipeState& state = Core::current().pipe_state;
-  if (state.pipe != nullptr) stop(HazardKind::bad_parameter, "TPipe", site, "no buffer", "is made while another one lives");
+  if (state.pipe != nullptr)
+    stop(HazardKind::bad_parameter, "TPipe", site, "no buffer", "is made while another one lives");
   state = {.pipe = pipe};
   reset_modes();
   if (identity().is_cube) state.taken_ids.at(pipe_pair(Pipe::matrix, Pipe::mte1)) = (1 << kPresetIds) - 1;
@@ -144,9 +152,10 @@ void clear_pipe(bool for_good, Site site) {
   for (const Slot& slot : state.slots) {
     if (slot.stage == Stage::free) continue;
     const bool is_queued = slot.stage == Stage::queued;
-    core.report(HazardKind::never_freed, core.place("AllocTensor", slot.allocated_at, state.queues[slot.queue].producer),
-                buffer_name(slot), concat("AllocTensor takes a tensor that is never ", is_queued ? "dequeued" : "freed"),
-                {}, is_queued ? "DeQue it, and FreeTensor after its last use" : "FreeTensor after its last use");
+    core.report(HazardKind::never_freed,
+                core.place("AllocTensor", slot.allocated_at, state.queues[slot.queue].producer), buffer_name(slot),
+                concat("AllocTensor takes a tensor that is never ", is_queued ? "dequeued" : "freed"), {},
+                is_queued ? "DeQue it, and FreeTensor after its last use" : "FreeTensor after its last use");
   }
   const PipeState old = std::exchange(state, {});
   if (!for_good) {
@@ -170,10 +179,12 @@ uint32_t add_queue(AscendC::TPosition from, AscendC::TPosition to, int32_t depth
   const auto number = static_cast<uint32_t>(state.queues.size());
   const auto [producer, consumer] = pipes_of({from, to});
   const Address first = reserve("queue", memory_of(to) == Memory::gm ? from : to, buffers, bytes, site);
-  state.queues.push_back({producer, consumer, static_cast<uint32_t>(depth), static_cast<uint32_t>(state.slots.size()), buffers});
+  state.queues.push_back(
+      {producer, consumer, static_cast<uint32_t>(depth), static_cast<uint32_t>(state.slots.size()), buffers});
   for (uint64_t index = 0, size = first.limit - first.offset; index < buffers; ++index) {
     const uint64_t offset = first.offset + index * size;
-    state.slots.push_back({{first.storage, offset, offset + size, static_cast<uint32_t>(state.slots.size() + 1)}, number});
+    state.slots.push_back(
+        {{first.storage, offset, offset + size, static_cast<uint32_t>(state.slots.size() + 1)}, number});
   }
   return number;
 }
@@ -201,7 +212,8 @@ void enqueue(uint32_t queue, Route route, const Address& tensor, Site site) {
   Slot* slot = call.slot_of(tensor);
   if (slot == nullptr) Core::current().halt();
   if (slot->stage == Stage::queued)
-    call.refuse(HazardKind::bad_parameter, *slot, pipes.first, "has a tensor that is in the queue already", "DeQue first");
+    call.refuse(HazardKind::bad_parameter, *slot, pipes.first, "has a tensor that is in the queue already",
+                "DeQue first");
   if (call.queue().queued.size() == call.queue().depth) {
     call.refuse(HazardKind::full_queue, Core::current().pipe_state.slots[call.queue().queued.front()], pipes.first,
                 concat("finds the queue full at its depth of ", call.queue().depth), "DeQue first, or a deeper queue");
@@ -232,8 +244,9 @@ void free_tensor(uint32_t queue, const Address& tensor, Site site) {
   const QueueCall call("FreeTensor", queue, site);
   Slot* slot = call.slot_of(tensor);
   if (slot == nullptr) return;
-  if (slot->stage == Stage::queued) 
- call.refuse(HazardKind::bad_parameter, *slot, call.queue().consumer, "has a tensor that is still in the queue", "DeQue first");
+  if (slot->stage == Stage::queued)
+    call.refuse(HazardKind::bad_parameter, *slot, call.queue().consumer, "has a tensor that is still in the queue",
+                "DeQue first");
   slot->stage = Stage::free;
   slot->freed_at = site;
   ++slot->address.generation;
@@ -260,7 +273,8 @@ int8_t find_event_id(int pipes, bool take, Site site) {
   uint8_t& taken = Core::current().pipe_state.taken_ids.at(pipes);
   const auto id = static_cast<int8_t>(std::countr_one(taken));
   if (id == kPrivateEvents) {
-    stop(HazardKind::flag_overflow, "TPipe", site, concat("event ", name_of(pipe_of(pipes / kPipes)), "_", name_of(pipe_of(pipes))),
+    stop(HazardKind::flag_overflow, "TPipe", site,
+         concat("event ", name_of(pipe_of(pipes / kPipes)), "_", name_of(pipe_of(pipes))),
          "has no event id left: a pair of pipes has 8, and each buffer of a queue can hold one");
   }
   if (take) taken |= 1 << id;

@@ -34,7 +34,8 @@ void release_event_id(int pipes, int8_t id);
 constexpr AscendC::TPosition queue_end(AscendC::TPosition position, bool source) {
   using AscendC::TPosition;
   if (position == TPosition::VECOUT || position == TPosition::CO1) return source ? position : TPosition::GM;
-  if (position == TPosition::A2 || position == TPosition::B2 || position == TPosition::C2) return source ? TPosition::A1 : position;
+  if (position == TPosition::A2 || position == TPosition::B2 || position == TPosition::C2)
+    return source ? TPosition::A1 : position;
   return source && position != TPosition::VECCALC ? TPosition::GM : position;
 }
 
@@ -198,8 +199,8 @@ enum class Hardware : uint8_t { UB, L1, L0A, L0B, L0C, BIAS };
 
 template <Hardware kMemory = Hardware::UB>
 class LocalMemAllocator {
-  static constexpr TPosition kPositions[6] = {TPosition::VECCALC, TPosition::A1, TPosition::A2, TPosition::B2,
-                                             TPosition::CO1, TPosition::C2};
+  static constexpr TPosition kPositions[6] = {TPosition::VECCALC, TPosition::A1,  TPosition::A2,
+                                              TPosition::B2,      TPosition::CO1, TPosition::C2};
   static constexpr TPosition kUsual = kPositions[static_cast<int>(kMemory)];
 
  public:

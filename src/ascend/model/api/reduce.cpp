@@ -13,7 +13,10 @@ using AscendC::ReduceType;
 /// Of equal values the first wins, and a NaN wins over all.
 struct Result {
   explicit Result(ReduceType kind)
-      : type(kind), value(kind == ReduceType::SUM ? 0 : kind == ReduceType::MAX ? -HUGE_VAL : HUGE_VAL) {}
+      : type(kind),
+        value(kind == ReduceType::SUM   ? 0
+              : kind == ReduceType::MAX ? -HUGE_VAL
+                                        : HUGE_VAL) {}
 
   void add(double next, uint64_t place) {
     if (type == ReduceType::SUM) {
@@ -29,7 +32,8 @@ struct Result {
     const uint64_t size = bytes_of(element);
     narrow(element, &value, target + (order == ReduceOrder::ORDER_INDEX_VALUE ? size : 0), 1);
     if (order == ReduceOrder::ORDER_ONLY_VALUE) return;
-    narrow(size == 2 ? Type::uint16 : Type::uint32, &index, target + (order == ReduceOrder::ORDER_VALUE_INDEX ? size : 0), 1);
+    narrow(size == 2 ? Type::uint16 : Type::uint32, &index,
+           target + (order == ReduceOrder::ORDER_VALUE_INDEX ? size : 0), 1);
   }
 
   ReduceType type;
@@ -74,16 +78,20 @@ void reduce(const Reduction& reduction, const Lanes& lanes, const Address& targe
   VectorCall call(reduction.name, lanes, source.type, site);
   if (call.empty()) return;
   const Walk& all = call.walk();
-  const uint32_t covered = reduction.reach == Reach::pair ? 2 : reduction.reach == Reach::block ? all.width / 8 : all.width;
+  const uint32_t covered = reduction.reach == Reach::pair    ? 2
+                           : reduction.reach == Reach::block ? all.width / 8
+                                                             : all.width;
   const uint64_t size = result_bytes(reduction, source.type), unit = all.width / covered * size;
   const Operand in = call.declare(Use::read, source);
   // The 910B leaves out the results whose lanes are all masked. The 950 writes them too.
   const uint32_t begin = call.on_950() ? 0 : all.runs.front().begin / covered;
   const uint32_t end = call.on_950() ? all.width / covered : (all.runs.back().end + covered - 1) / covered;
-  uint8_t* out = call.operand(Use::write, Memory::ub, target, {(end - begin) * size, all.repeats, target_stride * unit, begin * size},
+  uint8_t* out = call.operand(Use::write, Memory::ub, target,
+                              {(end - begin) * size, all.repeats, target_stride * unit, begin * size},
                               std::max<uint64_t>(std::min<uint64_t>(unit, kBlockBytes), reduction.alignment));
   call.require_type(source.type, {Type::float16, Type::float32});
-  if (lanes.form != Lanes::Form::count && !call.core().modes.counts) call.require_between("repeatTime", all.repeats, 1, 255);
+  if (lanes.form != Lanes::Form::count && !call.core().modes.counts)
+    call.require_between("repeatTime", all.repeats, 1, 255);
   const bool is_quick = reduction.reach != Reach::repeat && source.type == Type::float32;
   call.takes_passes(is_quick ? 1 : call.chip().costs().reduce_passes, false);
   call.issue([=, walk = all] {
@@ -96,7 +104,8 @@ void reduce(const Reduction& reduction, const Lanes& lanes, const Address& targe
         for (uint32_t lane = run.begin; lane < run.end; ++lane) results[lane / covered].add(values[lane], lane);
       });
       for (uint32_t index = begin; index < end; ++index)
-        results[index].store(out + repeat * target_stride * unit + (index - begin) * size, in.type, order_of(reduction));
+        results[index].store(out + repeat * target_stride * unit + (index - begin) * size, in.type,
+                             order_of(reduction));
     }
   });
 }
@@ -116,7 +125,8 @@ void reduce_all(const Reduction& reduction, const Lanes& lanes, const Address& t
   call.require_type(source.type, {Type::float16, Type::float32}, {Type::int32, Type::uint32});
   call.takes_passes(call.chip().costs().reduce_passes, false);
   // On the 910B the scalar unit writes the result, so the call has events of its own.
-  const bool has_events = !call.on_950() && (is_plain_sum || (reduction.type != ReduceType::SUM && size == bytes_of(source.type)));
+  const bool has_events =
+      !call.on_950() && (is_plain_sum || (reduction.type != ReduceType::SUM && size == bytes_of(source.type)));
   call.issue([=, walk = call.walk()] {
     Values values{};
     Result result(reduction.type);
@@ -148,7 +158,9 @@ void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tili
   float* sums = state(Use::write, operands.sum);
   float* weights = array_in_ub(call, Use::write, operands.weights, rows * keys);
   array_in_ub<uint8_t>(call, Use::by_product, operands.scratch, tiling.scratch_bytes);
-  call.takes(kSoftmaxPasses * (kVectorStartCycles + std::ceil(static_cast<double>(rows * keys) / kLanes)) - kVectorStartCycles, kVectorStartCycles);
+  call.takes(
+      kSoftmaxPasses * (kVectorStartCycles + std::ceil(static_cast<double>(rows * keys) / kLanes)) - kVectorStartCycles,
+      kVectorStartCycles);
   call.issue([=] {
     for (uint64_t row = 0; row < rows; ++row) {
       const uint64_t block = row * kBlockFloats;

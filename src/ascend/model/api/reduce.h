@@ -60,37 +60,37 @@ void softmax(const SoftmaxOperands& operands, const AscendC::SoftMaxTiling& tili
 namespace AscendC {
 
 // The calls over a whole repeat take the mask before the repeats, and the older ones over blocks and pairs after them.
-#define FOURSTROKE_REDUCE_REPEAT(Name, type, usual_order)                                                             \
-  template <class T, bool kSetsMask = true>                                                                           \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, int32_t repeats,              \
-            int32_t dst_stride, int32_t block_stride, int32_t repeat_stride,                                          \
-            ReduceOrder order = ReduceOrder::usual_order, Site site = Site()) {                                       \
-    model::reduce({#Name, ReduceType::type, model::Reach::repeat, order}, model::by_mask<kSetsMask>(mask, repeats),   \
-                  address_of(dst), dst_stride, model::strided(src, block_stride, repeat_stride), site);               \
+#define FOURSTROKE_REDUCE_REPEAT(Name, type, usual_order)                                                           \
+  template <class T, bool kSetsMask = true>                                                                         \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, int32_t repeats,            \
+            int32_t dst_stride, int32_t block_stride, int32_t repeat_stride,                                        \
+            ReduceOrder order = ReduceOrder::usual_order, Site site = Site()) {                                     \
+    model::reduce({#Name, ReduceType::type, model::Reach::repeat, order}, model::by_mask<kSetsMask>(mask, repeats), \
+                  address_of(dst), dst_stride, model::strided(src, block_stride, repeat_stride), site);             \
   }
 
-#define FOURSTROKE_REDUCE_PART(Name, type, reach)                                                                     \
-  template <class T, bool kSetsMask = true>                                                                           \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t repeats, model::LaneMask mask,              \
-            int32_t dst_stride, int32_t block_stride, int32_t repeat_stride, Site site = Site()) {                    \
-    model::reduce({#Name, ReduceType::type, model::Reach::reach}, model::by_mask<kSetsMask>(mask, repeats),           \
-                  address_of(dst), dst_stride, model::strided(src, block_stride, repeat_stride), site);               \
+#define FOURSTROKE_REDUCE_PART(Name, type, reach)                                                           \
+  template <class T, bool kSetsMask = true>                                                                 \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t repeats, model::LaneMask mask,    \
+            int32_t dst_stride, int32_t block_stride, int32_t repeat_stride, Site site = Site()) {          \
+    model::reduce({#Name, ReduceType::type, model::Reach::reach}, model::by_mask<kSetsMask>(mask, repeats), \
+                  address_of(dst), dst_stride, model::strided(src, block_stride, repeat_stride), site);     \
   }
 
-#define FOURSTROKE_REDUCE_ALL(Name, type)                                                                             \
-  template <class T, bool kSetsMask = true> \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& work, int32_t count,          \
-            bool with_index = false, Site site = Site()) {                                                            \
-    const auto order = with_index ? ReduceOrder::ORDER_VALUE_INDEX : ReduceOrder::ORDER_ONLY_VALUE;                   \
-    model::reduce_all({#Name, ReduceType::type, model::Reach::all, order}, model::by_count(count), address_of(dst),   \
-                      model::strided(src), address_of(work), site);                                                   \
-  }                                                                                                                   \
-  template <class T>                                                                                                  \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& work, model::LaneMask mask,   \
-            int32_t repeats, int32_t repeat_stride, bool with_index = false, Site site = Site()) {                    \
-    const auto order = with_index ? ReduceOrder::ORDER_VALUE_INDEX : ReduceOrder::ORDER_ONLY_VALUE;                   \
-    model::reduce_all({#Name, ReduceType::type, model::Reach::all, order}, model::by_mask<true>(mask, repeats),       \
-                      address_of(dst), model::strided(src, 1, repeat_stride), address_of(work), site);                \
+#define FOURSTROKE_REDUCE_ALL(Name, type)                                                                           \
+  template <class T, bool kSetsMask = true>                                                                         \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& work, int32_t count,        \
+            bool with_index = false, Site site = Site()) {                                                          \
+    const auto order = with_index ? ReduceOrder::ORDER_VALUE_INDEX : ReduceOrder::ORDER_ONLY_VALUE;                 \
+    model::reduce_all({#Name, ReduceType::type, model::Reach::all, order}, model::by_count(count), address_of(dst), \
+                      model::strided(src), address_of(work), site);                                                 \
+  }                                                                                                                 \
+  template <class T>                                                                                                \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<T>& work, model::LaneMask mask, \
+            int32_t repeats, int32_t repeat_stride, bool with_index = false, Site site = Site()) {                  \
+    const auto order = with_index ? ReduceOrder::ORDER_VALUE_INDEX : ReduceOrder::ORDER_ONLY_VALUE;                 \
+    model::reduce_all({#Name, ReduceType::type, model::Reach::all, order}, model::by_mask<true>(mask, repeats),     \
+                      address_of(dst), model::strided(src, 1, repeat_stride), address_of(work), site);              \
   }
 
 // clang-format off
@@ -134,8 +134,10 @@ void ReducePairElem(const LocalTensor<T>& dst, const LocalTensor<T>& src, model:
 
 template <class T, bool kSetsMask = true>
 void RepeatReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t repeats, int32_t mask,
-                     int32_t /*dst_block_stride*/, int32_t block_stride, int32_t dst_stride, int32_t repeat_stride, Site site = Site()) {
-  WholeReduceSum<T, kSetsMask>(dst, src, mask, repeats, dst_stride, block_stride, repeat_stride, ReduceOrder::ORDER_ONLY_VALUE, site);
+                     int32_t /*dst_block_stride*/, int32_t block_stride, int32_t dst_stride, int32_t repeat_stride,
+                     Site site = Site()) {
+  WholeReduceSum<T, kSetsMask>(dst, src, mask, repeats, dst_stride, block_stride, repeat_stride,
+                               ReduceOrder::ORDER_ONLY_VALUE, site);
 }
 
 template <class T, bool kUpdate = false, bool kReuseSource = false, bool kBasicBlock = false>

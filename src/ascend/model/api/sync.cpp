@@ -38,7 +38,8 @@ Identity identity() {
   const Cores& cores = core.group.launch.asked.cores;
   const int64_t group = core.group.number;
   if (cores.kind == KernelKind::vector) return {cores.blocks, 2 * group + core.index - 1, 1, 0, false};
-  if (cores.kind == KernelKind::mixed_1_2 && core.index != kCube) return {cores.blocks, group, 2, core.index - 1, false};
+  if (cores.kind == KernelKind::mixed_1_2 && core.index != kCube)
+    return {cores.blocks, group, 2, core.index - 1, false};
   return {cores.blocks, group, 1, 0, core.index == kCube};
 }
 
@@ -69,8 +70,12 @@ void barrier(Pipe pipe, Site site) {
 /// With the flags that the vendor's takes, so that a kernel which uses them too collides with it here as well.
 void sync_all(bool vector_cores_only, Site site) {
   constexpr uint16_t kCubeCores = 11, kArrived = 12, kReleased = 13, kVectorCoresOnly = 14;
-  const auto set = [&](uint8_t mode, Pipe pipe, uint16_t id) { flag_call("SyncAll", Action::set, mode, pipe, id, site); };
-  const auto wait = [&](uint8_t mode, uint16_t id) { flag_call("SyncAll", Action::wait, mode, Pipe::scalar, id, site); };
+  const auto set = [&](uint8_t mode, Pipe pipe, uint16_t id) {
+    flag_call("SyncAll", Action::set, mode, pipe, id, site);
+  };
+  const auto wait = [&](uint8_t mode, uint16_t id) {
+    flag_call("SyncAll", Action::wait, mode, Pipe::scalar, id, site);
+  };
   const bool on_cube = identity().is_cube;
   if (vector_cores_only && on_cube) return;
   barrier(Pipe::all, site);
@@ -96,7 +101,8 @@ void sync_all_in_software(const Address& counters, int32_t cores, Site site) {
   Call call("SyncAll", Pipe::mte2, site);
   call.require_modelled(cores == 0 || cores == all, "only some of the cores");
   const uint8_t* first = call.operand(Use::read, Memory::gm, counters, {static_cast<uint64_t>(all) * kBlockBytes});
-  call.require(first == nullptr || first[0] == 0, HazardKind::bad_parameter, "needs its workspace in GM filled with zeros");
+  call.require(first == nullptr || first[0] == 0, HazardKind::bad_parameter,
+               "needs its workspace in GM filled with zeros");
   sync_all(true, site);
 }
 

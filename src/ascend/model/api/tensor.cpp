@@ -34,7 +34,8 @@ Address local_address(AscendC::TPosition position, uint64_t offset, uint64_t byt
     core.report(HazardKind::bad_parameter, core.place("LocalTensor", site), name_of(memory),
                 "LocalTensor has no elements, which stops the vendor's CPU debugging");
   }
-  Storage& storage = position == AscendC::TPosition::C2 ? core.group.bias_table() : core.group.local(memory, core.index);
+  Storage& storage =
+      position == AscendC::TPosition::C2 ? core.group.bias_table() : core.group.local(memory, core.index);
   return {&storage, offset, offset + bytes};
 }
 

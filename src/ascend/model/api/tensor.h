@@ -14,7 +14,8 @@ void* pointer_to(const Address& address);
 void dump_tensor(const Address& address, Type type, uint32_t label, uint32_t count, Site site);
 /// `by_tensor` tells GetValue and SetValue, which the compiler can synchronize, from calls that take a pointer.
 void load_scalar(const char* name, const Address& address, void* value, uint64_t bytes, bool by_tensor, Site site);
-void store_scalar(const char* name, const Address& address, const void* value, uint64_t bytes, bool by_tensor, Site site);
+void store_scalar(const char* name, const Address& address, const void* value, uint64_t bytes, bool by_tensor,
+                  Site site);
 
 /// What LocalTensor and GlobalTensor have in common.
 template <class T>
@@ -34,8 +35,10 @@ class Elements {
       return tensor.GetValue(index, site);
     }
     void operator+=(T value) const { *this = static_cast<T>(tensor.GetValue(index, site) + value); }
-    void operator=(T value) const { tensor.SetValue(index, value, site); }  // NOLINT(misc-unconventional-assign-operator)
-    void operator=(const Element& other) const { *this = other.tensor.GetValue(other.index, other.site); }        // NOLINT(misc-unconventional-assign-operator)
+    // NOLINTBEGIN(misc-unconventional-assign-operator)
+    void operator=(T value) const { tensor.SetValue(index, value, site); }
+    void operator=(const Element& other) const { *this = other.tensor.GetValue(other.index, other.site); }
+    // NOLINTEND(misc-unconventional-assign-operator)
   };
 
   // NOLINTBEGIN(readability-identifier-naming): the names are the vendor's.
@@ -76,7 +79,9 @@ class LocalTensor : public model::Elements<T> {
       : LocalTensor(model::local_address(position, address, uint64_t{count} * sizeof(T), site)) {}
   explicit LocalTensor(const model::Address& address) { this->address_ = address; }
 
-  LocalTensor operator[](uint32_t offset) const { return LocalTensor(this->address_.plus(uint64_t{offset} * sizeof(T))); }
+  LocalTensor operator[](uint32_t offset) const {
+    return LocalTensor(this->address_.plus(uint64_t{offset} * sizeof(T)));
+  }
 
   template <class Other>
   [[nodiscard]] LocalTensor<Other> ReinterpretCast() const {
@@ -88,7 +93,9 @@ class LocalTensor : public model::Elements<T> {
   /// On a chip this changes what GetSize() says, and no bound. So the model keeps the bound too.
   void SetSize(uint32_t count) { bytes_ = count * sizeof(T); }
   [[nodiscard]] uint32_t GetSize() const { return GetLength() / sizeof(T); }
-  [[nodiscard]] uint32_t GetLength() const { return bytes_ != 0 ? bytes_ : this->address_.limit - this->address_.offset; }
+  [[nodiscard]] uint32_t GetLength() const {
+    return bytes_ != 0 ? bytes_ : this->address_.limit - this->address_.offset;
+  }
 
   /// The model would not see what a kernel does through the pointer.
   uint64_t GetPhyAddr(uint32_t /*index*/ = 0) const {

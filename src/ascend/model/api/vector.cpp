@@ -29,10 +29,14 @@ struct Reader {
 
 void require_type_for(VectorCall& call, Operation operation, Type type) {
   using enum Operation;
-  if (operation == copy) return call.require_type(type, {int16, uint16, int32, uint32, float16, bfloat16, float32}, {int8, uint8});
-  if (operation == shift_left || operation == shift_right) return call.require_type(type, {int16, uint16, int32, uint32}, {int8, uint8});
-  if (operation == bit_and || operation == bit_or || operation == bit_not) return call.require_type(type, {int16, uint16}, {int32, uint32});
-  if (operation <= min && operation != divide) return call.require_type(type, {int16, int32, float16, float32}, {uint16, uint32, bfloat16});
+  if (operation == copy)
+    return call.require_type(type, {int16, uint16, int32, uint32, float16, bfloat16, float32}, {int8, uint8});
+  if (operation == shift_left || operation == shift_right)
+    return call.require_type(type, {int16, uint16, int32, uint32}, {int8, uint8});
+  if (operation == bit_and || operation == bit_or || operation == bit_not)
+    return call.require_type(type, {int16, uint16}, {int32, uint32});
+  if (operation <= min && operation != divide)
+    return call.require_type(type, {int16, int32, float16, float32}, {uint16, uint32, bfloat16});
   if (operation == relu) return call.require_type(type, {int32, float16, float32});
   if (operation == divide || operation == abs) return call.require_type(type, {float16, float32}, {int16, int32});
   call.require_type(type, {float16, float32});
@@ -81,7 +85,8 @@ void apply(Operation operation, bool integers, const Values& first, const Values
 bool is_integer(Type type) { return type != e4m3 && type != float16 && type != bfloat16 && type != float32; }
 
 double largest_of(Type type) {
-  return std::array{127.0, 255.0, 448.0, 32767.0, 65535.0, 65504.0, 0x1.FEp127, 2147483647.0, 4294967295.0, HUGE_VAL}.at(static_cast<size_t>(type));
+  return std::array{127.0, 255.0, 448.0, 32767.0, 65535.0, 65504.0, 0x1.FEp127, 2147483647.0, 4294967295.0, HUGE_VAL}
+      .at(static_cast<size_t>(type));
 }
 
 bool is_offered(Type from, Type to, bool rounds, bool on_950) {
@@ -92,18 +97,19 @@ bool is_offered(Type from, Type to, bool rounds, bool on_950) {
     bool on_910b;
   };
   constexpr Conversion kConversions[] = {
-      {float32, float16, either, true}, {float32, bfloat16, always, true}, {float32, float32, always, true},
-      {float32, int16, always, true},   {float32, int32, always, true},    {float16, float32, never, true},
-      {float16, int16, always, true},   {float16, int32, always, true},    {float16, int8, either, true},
-      {float16, uint8, either, true},   {bfloat16, float32, never, true},  {bfloat16, int32, always, true},
-      {int8, float16, never, true},     {uint8, float16, never, true},     {int16, float16, either, true},
-      {int16, float32, never, true},    {int32, float32, either, true},    {int32, int16, never, true},
+      {float32, float16, either, true}, {float32, bfloat16, always, true},  {float32, float32, always, true},
+      {float32, int16, always, true},   {float32, int32, always, true},     {float16, float32, never, true},
+      {float16, int16, always, true},   {float16, int32, always, true},     {float16, int8, either, true},
+      {float16, uint8, either, true},   {bfloat16, float32, never, true},   {bfloat16, int32, always, true},
+      {int8, float16, never, true},     {uint8, float16, never, true},      {int16, float16, either, true},
+      {int16, float32, never, true},    {int32, float32, either, true},     {int32, int16, never, true},
       {float32, e4m3, always, false},   {float16, bfloat16, always, false}, {bfloat16, float16, always, false},
-      {e4m3, float32, never, false},    {int8, int16, never, false},       {int8, int32, never, false},
-      {uint8, uint16, never, false},    {uint8, uint32, never, false},     {int16, int32, never, false},
-      {int32, uint8, never, false},     {int32, uint16, never, false},     {uint16, uint32, never, false}};
+      {e4m3, float32, never, false},    {int8, int16, never, false},        {int8, int32, never, false},
+      {uint8, uint16, never, false},    {uint8, uint32, never, false},      {int16, int32, never, false},
+      {int32, uint8, never, false},     {int32, uint16, never, false},      {uint16, uint32, never, false}};
   return std::any_of(std::begin(kConversions), std::end(kConversions), [&](const Conversion& known) {
-    return known.from == from && known.to == to && known.rounding != (rounds ? never : always) && (known.on_910b || on_950);
+    return known.from == from && known.to == to && known.rounding != (rounds ? never : always) &&
+           (known.on_910b || on_950);
   });
 }
 
@@ -124,7 +130,8 @@ double last_place(Type type, double value) {
 }
 
 /// Packs the elements at these byte offsets.
-void move_elements(VectorCall& call, const Strided& target, const Address& source, const std::vector<uint32_t>& offsets) {
+void move_elements(VectorCall& call, const Strided& target, const Address& source,
+                   const std::vector<uint32_t>& offsets) {
   const uint64_t size = bytes_of(target.type);
   std::vector<const uint8_t*> sources(offsets.size());
   for (size_t index = 0; index < offsets.size(); ++index)
@@ -147,8 +154,12 @@ void elementwise(const char* name, Operation operation, const Lanes& lanes, cons
   const Operand out = call.declare(first.is_tensor ? Use::write : Use::patch, target);
   require_type_for(call, operation, target.type);
   if (first.is_tensor) call.require_no_partial_overlap(target, first.tensor, false);
-  if (second.is_tensor) call.require_no_partial_overlap(target, second.tensor, operation <= Operation::min && operation != Operation::divide);
-  const bool is_slow = operation == Operation::divide || (operation >= Operation::exp && operation <= Operation::reciprocal && operation != Operation::abs);
+  if (second.is_tensor)
+    call.require_no_partial_overlap(target, second.tensor,
+                                    operation <= Operation::min && operation != Operation::divide);
+  const bool is_slow =
+      operation == Operation::divide ||
+      (operation >= Operation::exp && operation <= Operation::reciprocal && operation != Operation::abs);
   call.takes_passes(fused ? call.chip().costs().fused_passes : is_slow ? call.chip().costs().exp_passes : 1);
   call.issue([=, walk = call.walk()] {
     Values left{}, right{}, result{};
@@ -169,8 +180,8 @@ void cast(const Lanes& lanes, const Strided& target, const Strided& source, Asce
   const Operand in = call.declare(Use::read, source), out = call.declare(Use::write, target);
   call.require_modelled(from != int32 || to != float16, "a scale from SetDeqScale");
   call.require(is_offered(from, to, mode != AscendC::RoundMode::CAST_NONE, call.on_950()) &&
- (mode != AscendC::RoundMode::CAST_ODD || (from == float32 && to == float16)), HazardKind::unsupported,
-               "has types or a rounding that the ", call.chip().name, " lacks");
+                   (mode != AscendC::RoundMode::CAST_ODD || (from == float32 && to == float16)),
+               HazardKind::unsupported, "has types or a rounding that the ", call.chip().name, " lacks");
   call.require_no_partial_overlap(target, source, false);
   call.takes_passes(1);
   const bool clamps = is_integer(to) || (to != float32 && call.core().modes.saturates);
@@ -202,10 +213,12 @@ void compare(const Lanes& lanes, const Address& bits, const Strided& first, cons
   const Reader a(call, first), b(call, second);
   const uint64_t count = (all.repeats - 1) * all.width + all.last_width;
   uint8_t* out = call.operand(Use::write, Memory::ub, bits, {(count + 7) / 8});
-  if (mode != EQ || first.type != int32) call.require_type(first.type, {float16, float32}, {int16, uint16, int32, uint32, bfloat16});
+  if (mode != EQ || first.type != int32)
+    call.require_type(first.type, {float16, float32}, {int16, uint16, int32, uint32, bfloat16});
   call.require(call.on_950() || all.last_width == all.width, HazardKind::misaligned,
                "has a count that is no multiple of 256 bytes, and this chip would skip the rest");
-  call.require_modelled(all.runs.size() == 1 && all.runs[0].end - all.runs[0].begin == all.width, "a mask that hides lanes");
+  call.require_modelled(all.runs.size() == 1 && all.runs[0].end - all.runs[0].begin == all.width,
+                        "a mask that hides lanes");
   call.takes_passes(1);
   call.issue([=, walk = all] {
     Values left{}, right{};
@@ -272,7 +285,8 @@ void broadcast_blocks(const Strided& target, const Address& source, uint32_t rep
   call.issue([=] {
     for (uint64_t number = 0; number < uint64_t{8} * repeats; ++number) {
       uint8_t* block = out.first + number / 8 * out.repeat_stride + number % 8 * out.block_stride;
-      for (uint64_t offset = 0; offset < kBlockBytes; offset += size) std::memcpy(block + offset, in + number * size, size);
+      for (uint64_t offset = 0; offset < kBlockBytes; offset += size)
+        std::memcpy(block + offset, in + number * size, size);
     }
   });
 }
@@ -299,11 +313,12 @@ void gather(const Strided& target, const Address& source, const Address& offsets
   call.core().await_pipe(Pipe::vector);
   call.takes_passes(kBlockFloats);
   // A run without values has no offsets.
-  move_elements(call, target, source, places != nullptr ? std::vector(places, places + count) : std::vector<uint32_t>(count));
+  move_elements(call, target, source,
+                places != nullptr ? std::vector(places, places + count) : std::vector<uint32_t>(count));
 }
 
-uint64_t gather_by_bits(const Strided& target, const Address& source, const Address* bits, uint8_t pattern, uint32_t count,
-                        const AscendC::GatherMaskParams& params, Site site) {
+uint64_t gather_by_bits(const Strided& target, const Address& source, const Address* bits, uint8_t pattern,
+                        uint32_t count, const AscendC::GatherMaskParams& params, Site site) {
   constexpr std::array<uint8_t, 8> kPatterns{0, 0x55, 0xAA, 0x11, 0x22, 0x44, 0x88, 0xFF};
   VectorCall call("GatherMask", by_count(int64_t{count} * params.repeatTimes), target.type, site);
   if (call.empty()) return 0;

@@ -15,7 +15,10 @@ enum class SELMODE : uint8_t { VSEL_CMPMASK_SPR, VSEL_TENSOR_SCALAR_MODE, VSEL_T
 struct GatherMaskParams {
   GatherMaskParams() = default;
   GatherMaskParams(uint8_t block_stride, uint16_t repeats, uint16_t repeat_stride, uint8_t pattern_stride)
-      : src0BlockStride(block_stride), repeatTimes(repeats), src0RepeatStride(repeat_stride), src1RepeatStride(pattern_stride) {}
+      : src0BlockStride(block_stride),
+        repeatTimes(repeats),
+        src0RepeatStride(repeat_stride),
+        src1RepeatStride(pattern_stride) {}
 
   uint8_t src0BlockStride = 1;
   uint16_t repeatTimes = 0, src0RepeatStride = 8;
@@ -26,13 +29,14 @@ struct GatherMaskParams {
 
 namespace fourstroke::ascend::model {
 
+// clang-format off
 enum class Operation : uint8_t {
-  add, subtract, multiply, divide, max, min, bit_and, bit_or, shift_left, shift_right, leaky_relu,
-  add_relu, subtract_relu,
-  exp, ln, abs, sqrt, rsqrt, reciprocal, relu, bit_not, copy,
+  add, subtract, multiply, divide, max, min, bit_and, bit_or, shift_left, shift_right, leaky_relu, add_relu,
+  subtract_relu, exp, ln, abs, sqrt, rsqrt, reciprocal, relu, bit_not, copy,
   scale_and_add,  ///< first * target + second
   add_product,    ///< first * second + target
 };
+// clang-format on
 
 /// An operand that is a tensor, or one number for all lanes.
 struct Source {
@@ -64,50 +68,47 @@ uint64_t gather_by_bits(const Strided& target, const Address& source, const Addr
 
 namespace AscendC {
 
-#define FOURSTROKE_BINARY(Name, operation)                                                                            \
+#define FOURSTROKE_BINARY(Name, operation)                                                                           \
+  template <class T>                                                                                                 \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, int32_t count,        \
+            Site site = Site()) {                                                                                    \
+    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),              \
+                       model::strided(src0), model::strided(src1), site);                                            \
+  }                                                                                                                  \
+  template <class T, bool kSetsMask = true>                                                                          \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, model::LaneMask mask, \
+            uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {                                 \
+    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                 \
+                       model::as_target(dst, params), model::as_first(src0, params), model::as_second(src1, params), \
+                       site);                                                                                        \
+  }
+
+#define FOURSTROKE_WITH_SCALAR(Name, operation)                                                                  \
+  template <class T, bool kSetsMask = true>                                                                      \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, int32_t count,        \
+            Site site = Site()) {                                                                                \
+    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),          \
+                       model::strided(src), static_cast<double>(scalar), site);                                  \
+  }                                                                                                              \
+  template <class T, bool kSetsMask = true>                                                                      \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, model::LaneMask mask, \
+            uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) {                              \
+    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),             \
+                       model::as_target(dst, params), model::as_first(src, params), static_cast<double>(scalar), \
+                       site);                                                                                    \
+  }
+
+#define FOURSTROKE_UNARY(Name, operation)                                                                \
   template <class T>                                                                                     \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, int32_t count,         \
-            Site site = Site()) {                                                                                     \
-    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),               \
-                       model::strided(src0), model::strided(src1), site);                                             \
-  }                                                                                                                   \
-  template <class T, bool kSetsMask = true>                                                                           \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, model::LaneMask mask,  \
-            uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {                                  \
-    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
-                       model::as_target(dst, params),                                 \
-                       model::as_first(src0, params),                              \
-                       model::as_second(src1, params), site);                       \
-  }
-
-#define FOURSTROKE_WITH_SCALAR(Name, operation)                                                                       \
-  template <class T, bool kSetsMask = true>                                                                           \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, int32_t count,             \
-            Site site = Site()) {                                                                                     \
-    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),               \
-                       model::strided(src), static_cast<double>(scalar), site);                                       \
-  }                                                                                                                   \
-  template <class T, bool kSetsMask = true>                                                                           \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, model::LaneMask mask,      \
-            uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) {                                   \
-    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
-                       model::as_target(dst, params),                                 \
-                       model::as_first(src, params), static_cast<double>(scalar),    \
-                       site);                                                                                         \
-  }
-
-#define FOURSTROKE_UNARY(Name, operation)                                                                             \
-  template <class T>                                                                                                  \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t count, Site site = Site()) {                \
-    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),               \
-                       model::strided(src), {}, site);                                                                \
-  }                                                                                                                   \
-  template <class T, bool kSetsMask = true>                                                                           \
-  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, uint8_t repeats,              \
-            const UnaryRepeatParams& params, Site site = Site()) {                                                    \
-    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),                  \
-                       model::as_target(dst, params),                                 \
-                       model::as_first(src, params), {}, site);                      \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_t count, Site site = Site()) {   \
+    model::elementwise(#Name, model::Operation::operation, model::by_count(count), model::strided(dst),  \
+                       model::strided(src), {}, site);                                                   \
+  }                                                                                                      \
+  template <class T, bool kSetsMask = true>                                                              \
+  void Name(const LocalTensor<T>& dst, const LocalTensor<T>& src, model::LaneMask mask, uint8_t repeats, \
+            const UnaryRepeatParams& params, Site site = Site()) {                                       \
+    model::elementwise(#Name, model::Operation::operation, model::by_mask<kSetsMask>(mask, repeats),     \
+                       model::as_target(dst, params), model::as_first(src, params), {}, site);           \
   }
 
 // clang-format off
@@ -150,7 +151,8 @@ FOURSTROKE_UNARY(Not, bit_not)
 // These two may add products of halves to floats.
 
 template <class T, class U>
-void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1, int32_t count, Site site = Site()) {
+void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1, int32_t count,
+               Site site = Site()) {
   model::elementwise("MulAddDst", model::Operation::add_product, model::by_count(count), model::strided(dst),
                      model::strided(src0), model::strided(src1), site);
 }
@@ -159,11 +161,13 @@ template <class T, class U, bool kSetsMask = true>
 void MulAddDst(const LocalTensor<T>& dst, const LocalTensor<U>& src0, const LocalTensor<U>& src1, model::LaneMask mask,
                uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
   model::elementwise("MulAddDst", model::Operation::add_product, model::by_mask<kSetsMask>(mask, repeats),
-                     model::as_target(dst, params), model::as_first(src0, params), model::as_second(src1, params), site);
+                     model::as_target(dst, params), model::as_first(src0, params), model::as_second(src1, params),
+                     site);
 }
 
 template <class T, class U>
-void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, model::Scalar<U> scalar, int32_t count, Site site = Site()) {
+void Axpy(const LocalTensor<T>& dst, const LocalTensor<U>& src, model::Scalar<U> scalar, int32_t count,
+          Site site = Site()) {
   model::elementwise("Axpy", model::Operation::add_product, model::by_count(count), model::strided(dst),
                      model::strided(src), static_cast<double>(scalar), site);
 }
@@ -204,8 +208,8 @@ void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, 
 template <class T, class U, bool kSetsMask = true>
 void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, RoundMode mode, model::LaneMask mask, uint8_t repeats,
           const UnaryRepeatParams& params, Site site = Site()) {
-  model::cast(model::by_mask<kSetsMask>(mask, repeats), model::as_target(dst, params),
-              model::as_first(src, params), mode, site);
+  model::cast(model::by_mask<kSetsMask>(mask, repeats), model::as_target(dst, params), model::as_first(src, params),
+              mode, site);
 }
 
 template <class T, class U>
@@ -217,19 +221,22 @@ void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const LocalT
 template <class T, class U, bool kSetsMask = true>
 void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE mode,
              model::LaneMask mask, uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
-  model::compare(model::by_mask<kSetsMask>(mask, repeats), address_of(dst),
-                 model::as_first(src0, params),
+  model::compare(model::by_mask<kSetsMask>(mask, repeats), address_of(dst), model::as_first(src0, params),
                  model::as_second(src1, params), mode, site);
 }
 
-#define FOURSTROKE_COMPARE_WITH_SCALAR(Name) \
-  template <class T, class U> \
-  void Name(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode, uint32_t count, Site site = Site()) { \
-    model::compare(model::by_count(count), address_of(dst), model::strided(src), static_cast<double>(scalar), mode, site); \
-  } \
-  template <class T, class U, bool kSetsMask = true> \
-  void Name(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode, model::LaneMask mask, uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) { \
-    model::compare(model::by_mask<kSetsMask>(mask, repeats), address_of(dst), model::as_first(src, params), static_cast<double>(scalar), mode, site); \
+#define FOURSTROKE_COMPARE_WITH_SCALAR(Name)                                                                        \
+  template <class T, class U>                                                                                       \
+  void Name(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode,            \
+            uint32_t count, Site site = Site()) {                                                                   \
+    model::compare(model::by_count(count), address_of(dst), model::strided(src), static_cast<double>(scalar), mode, \
+                   site);                                                                                           \
+  }                                                                                                                 \
+  template <class T, class U, bool kSetsMask = true>                                                                \
+  void Name(const LocalTensor<U>& dst, const LocalTensor<T>& src, model::Scalar<T> scalar, CMPMODE mode,            \
+            model::LaneMask mask, uint8_t repeats, const UnaryRepeatParams& params, Site site = Site()) {           \
+    model::compare(model::by_mask<kSetsMask>(mask, repeats), address_of(dst), model::as_first(src, params),         \
+                   static_cast<double>(scalar), mode, site);                                                        \
   }
 
 // clang-format off
@@ -242,8 +249,8 @@ FOURSTROKE_COMPARE_WITH_SCALAR(Compares)
 template <class T, class U>
 void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
             const LocalTensor<T>& src1, SELMODE mode, uint32_t count, Site site = Site()) {
-  model::select(model::by_count(count), model::strided(dst), address_of(bits), model::strided(src0), model::strided(src1),
-                mode, site);
+  model::select(model::by_count(count), model::strided(dst), address_of(bits), model::strided(src0),
+                model::strided(src1), mode, site);
 }
 
 template <class T, class U>
@@ -254,8 +261,9 @@ void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTe
 }
 
 template <class T, class U, bool kSetsMask = true>
-void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0, const LocalTensor<T>& src1,
-            SELMODE mode, model::LaneMask mask, uint8_t repeats, const BinaryRepeatParams& params, Site site = Site()) {
+void Select(const LocalTensor<T>& dst, const LocalTensor<U>& bits, const LocalTensor<T>& src0,
+            const LocalTensor<T>& src1, SELMODE mode, model::LaneMask mask, uint8_t repeats,
+            const BinaryRepeatParams& params, Site site = Site()) {
   model::select(model::by_mask<kSetsMask>(mask, repeats), model::as_target(dst, params), address_of(bits),
                 model::as_first(src0, params), model::as_second(src1, params), mode, site);
 }
@@ -276,7 +284,8 @@ void CreateVecIndex(const LocalTensor<T>& dst, model::Scalar<T> start, uint32_t 
 template <class T>
 void Brcb(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint8_t repeats, const BrcbRepeatParams& params,
           Site site = Site()) {
-  model::broadcast_blocks(model::strided(dst, params.dstBlkStride, params.dstRepStride), address_of(src), repeats, site);
+  model::broadcast_blocks(model::strided(dst, params.dstBlkStride, params.dstRepStride), address_of(src), repeats,
+                          site);
 }
 
 /// Of 16 by 16 numbers of 16 bits.
@@ -293,8 +302,8 @@ void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTen
 }
 
 template <class T, class U>
-void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<U>& bits, bool counts, uint32_t count,
-                const GatherMaskParams& params, uint64_t& gathered, Site site = Site()) {
+void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<U>& bits, bool counts,
+                uint32_t count, const GatherMaskParams& params, uint64_t& gathered, Site site = Site()) {
   gathered = model::gather_by_bits(model::strided(dst), address_of(src), &address_of(bits), 0,
                                    counts ? count : 256 / sizeof(T), params, site);
 }

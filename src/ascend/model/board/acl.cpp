@@ -19,25 +19,28 @@ bool touch(Board& board, const model::Visit& visit, model::Use use, const void* 
   model::Storage* storage = board.device.storage_at(address);
   const char* role = use == model::Use::read ? "source" : "target";
   if ((storage != nullptr) != on_device) {
-    board.refuse(visit.name, visit.site, concat("has a ", role, " that is ", on_device ? "not " : "", "in the device's memory"));
+    board.refuse(visit.name, visit.site,
+                 concat("has a ", role, " that is ", on_device ? "not " : "", "in the device's memory"));
     return false;
   }
   if (!on_device || bytes == 0) return true;
   const auto offset = static_cast<uint64_t>(static_cast<const uint8_t*>(address) - storage->bytes.data());
   if (bytes > storage->size - offset) {
-    board.refuse(visit.name, visit.site, concat("runs to byte ", offset + bytes, " of its ", role, ", which has ", storage->size));
+    board.refuse(visit.name, visit.site,
+                 concat("runs to byte ", offset + bytes, " of its ", role, ", which has ", storage->size));
     return false;
   }
   // Programs often fetch an output with its padding, so the host may read what nothing has written.
-  if (use == model::Use::read) bytes = storage->shadow.first_unwritten(offset, offset + bytes).value_or(offset + bytes) - offset;
+  if (use == model::Use::read)
+    bytes = storage->shadow.first_unwritten(offset, offset + bytes).value_or(offset + bytes) - offset;
   board.device.note_copy({storage, offset, {std::max<size_t>(bytes, 1)}, use}, visit);
   board.record_hazards();
   return true;
 }
 
 /// Without a source it fills. Without a stream it is the host's thread that copies, which waits for no stream.
-aclError transfer(const char* name, Site site, void* target, size_t room, std::optional<const void*> source, int32_t value, size_t bytes,
-                  aclrtMemcpyKind kind, std::optional<aclrtStream> stream) {
+aclError transfer(const char* name, Site site, void* target, size_t room, std::optional<const void*> source,
+                  int32_t value, size_t bytes, aclrtMemcpyKind kind, std::optional<aclrtStream> stream) {
   const auto access = Board::get();
   Board& board = access.board;
   const std::optional<uint32_t> number = stream ? board.number_of(*stream) : model::Device::kHostThread;

@@ -120,7 +120,8 @@ void Board::launch(const LaunchRequest& request, const KernelInfo& kernel, const
   if (!number || cores.blocks < 1 || cores.blocks > most) {
     refuse(kernel.name, request.site,
            !number ? "is launched on a stream that does not exist"
-                   : concat("is launched with ", cores.blocks, " blocks; the ", chip.name, " takes 1 to ", most, " of this kind"));
+                   : concat("is launched with ", cores.blocks, " blocks; the ", chip.name, " takes 1 to ", most,
+                            " of this kind"));
     return;
   }
   if (device.hung()) return;
@@ -132,7 +133,8 @@ void Board::launch(const LaunchRequest& request, const KernelInfo& kernel, const
   LaunchTiming timing;
   try {
     timing = device.launch(
-        {.cores = cores, .compiled = kernel.compiled, .stream = *number, .spans_by_lines = true, .lenient = true}, body);
+        {.cores = cores, .compiled = kernel.compiled, .stream = *number, .spans_by_lines = true, .lenient = true},
+        body);
   } catch (const NotModelled& error) {
     give_up(error.what());
   }
@@ -178,7 +180,8 @@ void refuse_arguments(uint64_t given, uint64_t expected) {
 
 }  // namespace fourstroke::ascend::model
 
-/// For `fourstroke check`, before it compiles anything. JSON with the chip's `target` and `architecture`, or an `error`.
+/// For `fourstroke check`, before it compiles anything. JSON with the chip's `target` and `architecture`, or an
+/// `error`.
 extern "C" const char* fourstroke_model_chip(const char* target) {
   using namespace fourstroke;
   thread_local std::string answer;

@@ -10,7 +10,8 @@
 namespace fourstroke::ascend::model {
 
 /// FOURSTROKE_MODEL_TARGET names its chip. If FOURSTROKE_MODEL_RECORD names a file, that gets a line of JSON when a
-/// launch starts, when it ends, and when there are new hazards. With FOURSTROKE_MODEL_TIMELINE, launches have timelines.
+/// launch starts, when it ends, and when there are new hazards. With FOURSTROKE_MODEL_TIMELINE, launches have
+/// timelines.
 class Board {
  public:
   struct Stream {

@@ -16,7 +16,8 @@ using aclrtContext = void*;
 using aclFloat16 = uint16_t;
 
 inline constexpr aclError ACL_SUCCESS = 0, ACL_ERROR_NONE = 0, ACL_ERROR_INVALID_PARAM = 100000,
-                          ACL_ERROR_REPEAT_INITIALIZE = 100002, ACL_ERROR_BAD_ALLOC = 200000, ACL_ERROR_FAILURE = 500000;
+                          ACL_ERROR_REPEAT_INITIALIZE = 100002, ACL_ERROR_BAD_ALLOC = 200000,
+                          ACL_ERROR_FAILURE = 500000;
 
 enum aclrtMemcpyKind : uint8_t {
   ACL_MEMCPY_HOST_TO_HOST,
@@ -57,7 +58,8 @@ aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy policy, 
 aclError aclrtFree(void* address, FOURSTROKE_SITE);
 aclError aclrtMallocHost(void** address, size_t bytes);
 aclError aclrtFreeHost(void* address);
-aclError aclrtMemcpy(void* target, size_t room, const void* source, size_t bytes, aclrtMemcpyKind kind, FOURSTROKE_SITE);
+aclError aclrtMemcpy(void* target, size_t room, const void* source, size_t bytes, aclrtMemcpyKind kind,
+                     FOURSTROKE_SITE);
 aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t bytes, aclrtMemcpyKind kind,
                           aclrtStream stream, FOURSTROKE_SITE);
 aclError aclrtMemset(void* target, size_t room, int32_t value, size_t bytes, FOURSTROKE_SITE);
