@@ -37,7 +37,7 @@ def test_calls_on_the_board_are_right_and_race_with_nothing(board, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "on_npu.py"]
     subprocess.run(command, env=board | {"FOURSTROKE_MODEL_RECORD": str(record)}, check=True)
     lines = [json.loads(line) for line in record.read_text().splitlines()]
-    assert [line["hazards"] for line in lines if "hazards" in line] == []
+    assert [hazard for line in lines for hazard in line.get("hazards", [])] == []
     assert max(line["launch"]["blocks"] for line in lines if "attention" in line.get("launch", {}).get("kernel", "")) == 20
 
 

@@ -19,6 +19,11 @@ uint64_t alignment_of(Memory memory) {
 Call::Call(const char* name, Pipe pipe, Site site) : core_(Core::current()), instruction_{name, site, pipe} {
   require(has_pipe(core_.index, pipe), HazardKind::unsupported, "needs a pipe that this kind of core lacks");
   instruction_.completes_in_order = pipe == Pipe::vector && on_950();
+  instruction_.auto_synced = pipe == Pipe::vector && compiler_syncs();
+}
+
+bool Call::compiler_syncs() const {
+  return launch().compiled.auto_sync && core_.index != kCube && core_.pipe_state.pipe != nullptr;
 }
 
 void Call::require_between(const char* name, uint64_t value, uint64_t least, uint64_t most) {
@@ -75,7 +80,8 @@ Cost Call::copy_cost() const {
   const Access &source = instruction_.accesses.front(), &target = instruction_.accesses.back();
   const Access& limiting = target.storage->memory == Memory::gm ? target : source;
   const auto bytes = static_cast<float>(limiting.extent.bytes * limiting.extent.count);
-  const auto moved = static_cast<double>(std::max<uint64_t>(limiting.extent.bytes, kBlockBytes) * limiting.extent.count);
+  const auto moved =
+      static_cast<double>(std::max<uint64_t>(limiting.extent.bytes, kBlockBytes) * limiting.extent.count);
   if (limiting.storage->memory == Memory::gm) {
     return {static_cast<float>(moved / kGmBytesPerCycle), kLatencyCycles, bytes,
             static_cast<float>(bytes * limiting.storage->l2_miss_rate)};

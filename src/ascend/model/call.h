@@ -18,6 +18,8 @@ class Call {
 
   [[nodiscard]] const Chip& chip() const { return core_.group.launch.device.chip(); }
   [[nodiscard]] bool on_950() const { return chip().generation == Generation::a5; }
+  /// Only on a vector core with a TPipe. Without one, the vendor's guide leaves all synchronization to the kernel.
+  [[nodiscard]] bool compiler_syncs() const;
   [[nodiscard]] const Launch& launch() const { return core_.group.launch.asked; }
   [[nodiscard]] Core& core() const { return core_; }
   Instruction& instruction() { return instruction_; }

@@ -35,7 +35,12 @@ Clock Scheduler::when_finished(int lane) const {
 }
 
 Visit Scheduler::next_visit(int lane, const Instruction& instruction) const {
-  return {instruction.name, instruction.site, launch_.number, launch_.asked.stream, group_, lanes_.at(lane).started + 1,
+  return {instruction.name,
+          instruction.site,
+          launch_.number,
+          launch_.asked.stream,
+          group_,
+          lanes_.at(lane).started + 1,
           lane};
 }
 
@@ -55,7 +60,8 @@ bool Scheduler::dispatch(int core) {
 bool Scheduler::try_queue(int core, Instruction& instruction) {
   const int index = lane_of(core, instruction.pipe);
   Lane& lane = lanes_.at(index);
-  if (launch_.device.chip().has_short_queues() && (instruction.pipe == Pipe::mte1 || instruction.pipe == Pipe::matrix)) {
+  if (launch_.device.chip().has_short_queues() &&
+      (instruction.pipe == Pipe::mte1 || instruction.pipe == Pipe::matrix)) {
     if (lane.queue.size() == kCubeQueueDepth) return false;
     timeline_.hold(core, lane.starts.at((lane.started + lane.queue.size()) % kCubeQueueDepth), instruction.pipe);
   }
@@ -149,8 +155,8 @@ bool Scheduler::try_execute(int index, const Instruction& instruction, const Iss
   if (executed_ % 16 == 0) throw_if_interrupted();
   if (instruction.compute) instruction.compute();
   // Where the compiler puts the barriers, each instruction is taken to have one.
-  const bool has_barrier = instruction.action == Action::barrier ||
-                           (instruction.pipe == Pipe::vector && launch_.asked.compiled.auto_sync);
+  const bool has_barrier =
+      instruction.action == Action::barrier || (instruction.pipe == Pipe::vector && instruction.auto_synced);
   if (has_barrier) timeline_.drain_lane(index);
   if (has_barrier || instruction.completes_in_order) lane.known = when_finished(index);
   return true;
@@ -177,7 +183,7 @@ void Scheduler::grant_turn() {
 const Instruction* Scheduler::stuck_wait(int lane) const {
   const std::deque<Queued>& queue = lanes_.at(lane).queue;
   const int core = lane / kPipes;
-  const Instruction* next = !queue.empty() ? &queue.front().instruction
+  const Instruction* next = !queue.empty()                                   ? &queue.front().instruction
                             : stalled(core) && pipe_of(lane) == Pipe::scalar ? &cores_.at(core).program.front()
                                                                              : nullptr;
   return next != nullptr && next->action == Action::wait && next->pipe == pipe_of(lane) ? next : nullptr;

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import fourstroke as fs
 from fourstroke._tools.cli import bench, check, exec, export, info, plan, run, selftest, simulate
@@ -28,6 +28,16 @@ COMMANDS = (
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """A command with a default for `passed_on` gets there all that follows --. Its files may stand among flags."""
+        if self.get_default("passed_on") is None:
+            return super().parse_known_args(args, namespace)
+        end = args.index("--") if "--" in args else len(args)
+        parsed, rest = super().parse_known_args(args[:end], namespace)
+        parsed.passed_on = args[end + 1 :]
+        parsed.files += [word for word in rest if not word.startswith("-")]
+        return parsed, [word for word in rest if word.startswith("-")]
 
 
 def _parser() -> argparse.ArgumentParser:

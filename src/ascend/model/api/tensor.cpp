@@ -17,8 +17,6 @@ uint8_t* scalar_operand(Call& call, Use use, const Address& address, uint64_t by
   return first;
 }
 
-bool compiler_syncs(const Call& call) { return call.launch().compiled.auto_sync && call.core().index != kCube; }
-
 }  // namespace
 
 Memory memory_of(AscendC::TPosition position) {
@@ -69,7 +67,7 @@ void load_scalar(const char* name, const Address& address, void* value, uint64_t
   const uint8_t* source = scalar_operand(call, Use::read, address, bytes);
   if (!call.valid()) return;
   call.takes(by_tensor ? kScalarLoadCycles : kLatencyCycles);
-  call.instruction().auto_synced = by_tensor && compiler_syncs(call);
+  call.instruction().auto_synced = by_tensor && call.compiler_syncs();
   const auto copy = [=] {
     if (source != nullptr) std::memcpy(value, source, bytes);
   };
@@ -87,7 +85,7 @@ void store_scalar(const char* name, const Address& address, const void* value, u
   call.require(by_tensor || call.on_950() || address.offset % 128 < 32, HazardKind::misaligned,
                "is dropped on this chip unless it goes to the first 32 of each 128 bytes");
   call.takes(1);
-  call.instruction().auto_synced = by_tensor && compiler_syncs(call) && memory_of(address) != Memory::gm;
+  call.instruction().auto_synced = by_tensor && call.compiler_syncs() && memory_of(address) != Memory::gm;
   call.instruction().compute = [target, copy = std::string(static_cast<const char*>(value), bytes)] {
     if (target != nullptr) std::copy(copy.begin(), copy.end(), target);
   };
