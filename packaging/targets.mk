@@ -1,4 +1,4 @@
-# Wheels, and builds for other systems. docs/install.md describes these targets. Each fetches its tools into build/.
+# Wheels, and builds for other systems. docs/packaging.md describes these targets. Each fetches its tools into build/.
 TOOLS := $(CURDIR)/build/tools
 MAMBA = rm -rf $(@D) && micromamba create --quiet --yes --override-channels -c conda-forge --prefix $(@D)
 

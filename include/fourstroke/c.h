@@ -99,7 +99,7 @@ enum {
   FOURSTROKE_Q4_0 = 5
 };
 
-/* Says that a tensor holds codes, and how to read them. docs/quantization.md defines the formats. */
+/* Says that a tensor holds codes, and how to read them. docs/formats.md defines the formats. */
 typedef struct fourstroke_quantization {
   size_t size;
   const fourstroke_tensor* scales;      /* They broadcast to the codes. None for q8_0 and q4_0. */

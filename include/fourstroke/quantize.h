@@ -1,4 +1,4 @@
-// Quantized tensors. docs/quantization.md defines the formats.
+// Quantized tensors. docs/formats.md defines the formats.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-# The plug-in for llama.cpp. integrations/ggml/README.md describes these targets.
+# The plug-in for llama.cpp. integrations/ggml/README.md and docs/development.md describe these targets.
 include integrations/library.mk
 
 # This package holds the source of llama.cpp and of its Python binding.

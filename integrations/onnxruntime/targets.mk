@@ -1,4 +1,4 @@
-# The plug-in for ONNX Runtime. README.md beside this file describes the targets.
+# The plug-in for ONNX Runtime. README.md beside this file and docs/development.md describe the targets.
 include integrations/library.mk
 
 ORT_SOURCE := integrations/onnxruntime

@@ -1,4 +1,4 @@
-"""A cache's contents as named arrays, and those in a safetensors file. docs/serving.md describes the format."""
+"""A cache's contents as named arrays, and those in a safetensors file. docs/formats.md describes the format."""
 
 import hashlib
 import json
