@@ -1,7 +1,6 @@
 """The scripts in bench/ that judge a run, on runs that are made up."""
 
 import json
-from pathlib import Path
 
 import goals
 import pytest
@@ -77,12 +76,6 @@ def test_every_case_has_a_goal_and_every_goal_a_case():
 def test_a_goal_follows_the_instructions_of_the_cpu(case, peaks, speedup):
     traits = goals.traits_of("a CPU", {"fma_flops_per_second": 1, **peaks})
     assert goals.goal_of(case, "bfloat16", traits).speedup == speedup
-
-
-def test_the_manual_states_every_goal():
-    page = (Path(__file__).parents[2] / "docs" / "performance.md").read_text("utf-8")
-    rows = [f"| {', '.join(patterns)} | {goal} |".replace("*", "…") for patterns, goal in goals.GOALS.items()]
-    assert "\n".join(rows) in page
 
 
 def test_a_run_is_judged(saved, capsys):

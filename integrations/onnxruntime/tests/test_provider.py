@@ -203,7 +203,7 @@ def test_an_unknown_instruction_set_fails_the_registration():
 
 
 def test_the_two_lines_of_the_readme(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)[1]
+    code = re.search(r"```python.*?\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "model.onnx").write_bytes(MHA.model())
     code = code.replace("/path/to/fourstroke", str(PLUGIN.parents[2]))
     result = in_new_process(f"import os; os.chdir({str(tmp_path)!r})\n{code}print(session.get_providers())")
