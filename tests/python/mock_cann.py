@@ -48,7 +48,12 @@ def install(home, target):
     (home / "bin/bisheng").write_text(f'#!/bin/sh\nexec "{sys.executable}" "{__file__}" "$@"\n')
     (home / "bin/bisheng").chmod(0o755)
     path = os.pathsep.join([str(home / "bin"), str(Path(CMAKE).parent), os.environ["PATH"]])
-    return os.environ | {"ASCEND_HOME_PATH": str(home), "ASC_DIR": str(home / "cmake"), "PATH": path, "FOURSTROKE_MODEL_TARGET": target}
+    return os.environ | {
+        "ASCEND_HOME_PATH": str(home),
+        "ASC_DIR": str(home / "cmake"),
+        "PATH": path,
+        "FOURSTROKE_MODEL_TARGET": target,
+    }
 
 
 def compile_one():

@@ -60,7 +60,9 @@ class NpuArray:
         assert DRIVER.synchronize(STREAM) is None
         memory = np.empty(self.size, np.uint8)
         assert DRIVER.copy(memory.ctypes.data, self.start, self.size, False) is None
-        return np.ndarray(self.view.shape, self.view.dtype, memory, self.view.ctypes.data - self.start.value, self.view.strides)
+        return np.ndarray(
+            self.view.shape, self.view.dtype, memory, self.view.ctypes.data - self.start.value, self.view.strides
+        )
 
 
 class Npu(Framework):
@@ -104,9 +106,15 @@ def expect_right(q, k, v, **options):
 
 
 def test_strided_tensors_are_taken_in_place_with_all_that_models_need():
-    q, k, v = normal(3, 33, 8, 64)[:, :, 1:7, 8:48], normal(2, 3, 150, 2, 40)[1], normal(3, 2, 150, 24).transpose(0, 2, 1, 3)
+    q, k, v = (
+        normal(3, 33, 8, 64)[:, :, 1:7, 8:48],
+        normal(2, 3, 150, 2, 40)[1],
+        normal(3, 2, 150, 24).transpose(0, 2, 1, 3),
+    )
     lengths = {"kv_lens": np.array([150, 20, 99], np.int32), "kv_starts": [7, 0, 70], "q_offset": [117, 3, 80]}
-    expect_right(q, k, v, causal=True, chunk=90, softcap=4.0, sinks=normal(6), mask=normal(3, 1, 33, 150) > -1, **lengths)
+    expect_right(
+        q, k, v, causal=True, chunk=90, softcap=4.0, sinks=normal(6), mask=normal(3, 1, 33, 150) > -1, **lengths
+    )
     overlapping_rows = np.lib.stride_tricks.as_strided(normal(200, dtype=np.float32), (33, 150), (4, 4))
     expect_right(q, k, v, mask=overlapping_rows)
 
@@ -132,7 +140,9 @@ def test_one_plan_serves_any_lengths_and_fills_the_real_parts_cores():
     tensors = {"q_rope": q_rope, "k_rope": k_rope, "block_table": np.arange(60).reshape(20, 3).T}
     latents = on_npu(pool)
     inputs = on_npu(q), latents, latents[..., :48]
-    plan = fs.plan(*inputs, kv_lens=[1, 1, 1], overrides={"kv_splits": 7}, **{name: on_npu(x) for name, x in tensors.items()})
+    plan = fs.plan(
+        *inputs, kv_lens=[1, 1, 1], overrides={"kv_splits": 7}, **{name: on_npu(x) for name, x in tensors.items()}
+    )
     assert (plan.to_dict()["target"], plan.to_dict()["cores_used"]) == ("ascend-910b4", 20)
     for lengths in ([2560, 0, 130], [5, 700, 1]):
         got = plan.run(*inputs, kv_lens=on_npu(np.array(lengths)), return_lse=True)
@@ -141,13 +151,20 @@ def test_one_plan_serves_any_lengths_and_fills_the_real_parts_cores():
 
 def test_nonsense_in_the_tables_reads_nothing_outside_the_tensors():
     q, pool = on_npu(normal(20, 2, 16)), on_npu(normal(4, 32, 1, 16))
-    tables = {"block_table": [[9, -3], [2**31, 1]], "kv_lens": [2**40, 64], "kv_starts": [-5, 999], "cu_seqlens_q": [-4, 7, 90]}
+    tables = {
+        "block_table": [[9, -3], [2**31, 1]],
+        "kv_lens": [2**40, 64],
+        "kv_starts": [-5, 999],
+        "cu_seqlens_q": [-4, 7, 90],
+    }
     assert np.isfinite(fs.attention(q, pool, pool, layout="thd", **tables).numpy()).all()
 
 
 def test_host_arrays_are_copied():
     q, k = normal(1, 20, 2, 32)[..., ::-1], normal(1, 90, 1, 32)
-    np.testing.assert_array_equal(fs.attention(q, k, k, backend="ascend"), fs.attention(q, k, k, backend="ascend-model:910b4"))
+    np.testing.assert_array_equal(
+        fs.attention(q, k, k, backend="ascend"), fs.attention(q, k, k, backend="ascend-model:910b4")
+    )
 
 
 def test_what_the_copies_cannot_follow_is_refused():
@@ -173,7 +190,9 @@ def test_the_operators_of_torch_npu_give_the_device_what_it_takes(monkeypatch, o
         def moved(x):
             return NpuArray(x.numpy()) if isinstance(x, torch.Tensor) else x
 
-        results = fs.attention(*map(moved, (q, k, v)), return_lse=True, **{name: moved(x) for name, x in options.items()})
+        results = fs.attention(
+            *map(moved, (q, k, v)), return_lse=True, **{name: moved(x) for name, x in options.items()}
+        )
         result, lse = (torch.from_numpy(x.numpy()) for x in results)
         result = result if out is None else out.copy_(result)
         return (result, lse) if return_lse else result
@@ -185,13 +204,32 @@ def test_the_operators_of_torch_npu_give_the_device_what_it_takes(monkeypatch, o
         if operator == "training":
             hidden = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
             return torch_npu.npu_fusion_attention(
-                tensor(50, 4, 32), tensor(70, 2, 32), tensor(70, 2, 16), 4, "TND", atten_mask=hidden, sparse_mode=3, scale=0.2,
-                actual_seq_qlen=[9, 50], actual_seq_kvlen=[20, 70])[0]
+                tensor(50, 4, 32),
+                tensor(70, 2, 32),
+                tensor(70, 2, 16),
+                4,
+                "TND",
+                atten_mask=hidden,
+                sparse_mode=3,
+                scale=0.2,
+                actual_seq_qlen=[9, 50],
+                actual_seq_kvlen=[20, 70],
+            )[0]
         latents = tensor(4, 128, 512)
         return torch_npu.npu_fused_infer_attention_score(
-            tensor(2, 16, 1, 512), latents, latents, query_rope=tensor(2, 16, 1, 64), key_rope=tensor(4, 128, 64), num_heads=16,
-            num_key_value_heads=1, input_layout="BNSD", scale=0.05, block_table=torch.tensor([[2, 0], [3, 1]], dtype=torch.int32),
-            block_size=128, actual_seq_lengths_kv=[200, 77])[0]
+            tensor(2, 16, 1, 512),
+            latents,
+            latents,
+            query_rope=tensor(2, 16, 1, 64),
+            key_rope=tensor(4, 128, 64),
+            num_heads=16,
+            num_key_value_heads=1,
+            input_layout="BNSD",
+            scale=0.05,
+            block_table=torch.tensor([[2, 0], [3, 1]], dtype=torch.int32),
+            block_size=128,
+            actual_seq_lengths_kv=[200, 77],
+        )[0]
 
     on_cpu = call()
     monkeypatch.setattr(torch_npu._call, "attend", attend_on_npu)

@@ -80,7 +80,17 @@ def test_info_says_where_the_kernel_has_run():
 def test_plan_reports_the_design(capsys, chip):
     code, report, _ = command(capsys, "plan", "--target", f"ascend-{chip}", "--causal")
     assert code == 0
-    for part in ("mEff x Bk", "AI_HBM", "V1 mode", "PRELOAD_N", "mloop %", "flag id", "PIPE_ALL", "Strategy", "cascade"):
+    for part in (
+        "mEff x Bk",
+        "AI_HBM",
+        "V1 mode",
+        "PRELOAD_N",
+        "mloop %",
+        "flag id",
+        "PIPE_ALL",
+        "Strategy",
+        "cascade",
+    ):
         assert part in report
     assert "FAILED" not in report
 

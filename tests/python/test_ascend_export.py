@@ -36,7 +36,12 @@ def test_one_command_builds_checks_and_times(tmp_path):
 
     report = run()
     assert report.returncode == 0, report.stdout
-    for line in ("baseline:  right", "Ascend910B4 with 20 cube cores", "2 splits, 20 cores", "values:    right on 384 rows"):
+    for line in (
+        "baseline:  right",
+        "Ascend910B4 with 20 cube cores",
+        "2 splits, 20 cores",
+        "values:    right on 384 rows",
+    ):
         assert line in report.stdout
     assert re.search(r"time: +simulated [\d.]+ us .* estimated [\d.]+ us", report.stdout)
     assert (project / "build/report.md").read_text() == report.stdout
@@ -59,8 +64,11 @@ def test_without_cann_the_command_says_so(tmp_path, monkeypatch):
     ("target", "flags"),
     [
         ("950pr", "--quantize mxfp8 --out-format mxfp8 --causal --window 90 --keep-first 3 --layout thd --kv-len 192"),
-        ("950dt", "--quantize int8 --out-format int8 --dtype float16 --block-mask 0.6 --block-size 16 --softcap 3 "
-         "--layout bhsd --set balance=dynamic --set cores_used=2"),
+        (
+            "950dt",
+            "--quantize int8 --out-format int8 --dtype float16 --block-mask 0.6 --block-size 16 --softcap 3 "
+            "--layout bhsd --set balance=dynamic --set cores_used=2",
+        ),
     ],
 )
 def test_the_project_passes_fourstroke_check(tmp_path, monkeypatch, capfd, target, flags):
@@ -118,7 +126,10 @@ def test_a_design_that_fails_is_exported_with_exit_code_1(tmp_path):
 
 
 def test_the_design_follows_the_methods_template_in_either_language(tmp_path):
-    for language, title, shown in (("en", "Optimization strategy", "shown by simulation"), ("zh", "优化策略", "已由仿真证实")):
+    for language, title, shown in (
+        ("en", "Optimization strategy", "shown by simulation"),
+        ("zh", "优化策略", "已由仿真证实"),
+    ):
         export(tmp_path / language, f"{SMALL} --language {language}")
         design = (tmp_path / language / "DESIGN.md").read_text(encoding="utf-8")
         assert design.partition(f"\n## {title}\n")[2].count("\n### ") == 6 and shown in design

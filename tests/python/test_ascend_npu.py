@@ -22,14 +22,19 @@ def board(tmp_path_factory):
     folder = tmp_path_factory.mktemp("board")
     environment = mock_cann.install(folder / "cann", "ascend-910b4")
     build = folder / "build"
-    for command in (["-S", HEADERS.parent / "driver", "-B", build, "-DFOURSTROKE_ASCEND_CHIP=910b4"], ["--build", build]):
+    for command in (
+        ["-S", HEADERS.parent / "driver", "-B", build, "-DFOURSTROKE_ASCEND_CHIP=910b4"],
+        ["--build", build],
+    ):
         subprocess.run([mock_cann.CMAKE, *command], env=environment, check=True)
     return environment | {"FOURSTROKE_ASCEND_LIBRARY": str(build / "libfourstroke_ascend.so")}
 
 
 def why_unavailable(environment):
     code = "import fourstroke as fs; print(fs.info()['backends'][-1]['unavailable'])"
-    return subprocess.run([sys.executable, "-c", code], env=environment, check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [sys.executable, "-c", code], env=environment, check=True, capture_output=True, text=True
+    ).stdout
 
 
 def test_calls_on_the_board_are_right_and_race_with_nothing(board, tmp_path):
@@ -38,7 +43,9 @@ def test_calls_on_the_board_are_right_and_race_with_nothing(board, tmp_path):
     subprocess.run(command, env=board | {"FOURSTROKE_MODEL_RECORD": str(record)}, check=True)
     lines = [json.loads(line) for line in record.read_text().splitlines()]
     assert [hazard for line in lines for hazard in line.get("hazards", [])] == []
-    assert max(line["launch"]["blocks"] for line in lines if "attention" in line.get("launch", {}).get("kernel", "")) == 20
+    assert (
+        max(line["launch"]["blocks"] for line in lines if "attention" in line.get("launch", {}).get("kernel", "")) == 20
+    )
 
 
 def test_a_driver_for_the_other_architecture_is_refused(board):

@@ -44,7 +44,9 @@ class Call {
 
   [[nodiscard]] bool valid() const { return valid_; }
   /// Without this, an instruction costs what its copy from the first operand to the last does.
-  void takes(double cycles, double latency = 0) { instruction_.cost = {static_cast<float>(cycles), static_cast<float>(latency)}; }
+  void takes(double cycles, double latency = 0) {
+    instruction_.cost = {static_cast<float>(cycles), static_cast<float>(latency)};
+  }
   void issue();
 
   template <class Compute>

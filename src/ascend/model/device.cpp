@@ -121,7 +121,9 @@ bool Device::release(const void* allocation) { return allocations_.erase(allocat
 const std::vector<uint8_t>& Device::download(const uint8_t* allocation) {
   const Storage& storage = *storage_at(allocation);
   if (const auto gap = storage.shadow.first_unwritten(0, storage.bytes.size()); gap && !hung_) {
-    log_.add({{"download", Site("the end of the launch", 0), "host", "download"}, HazardKind::unwritten, storage.name,
+    log_.add({{"download", Site("the end of the launch", 0), "host", "download"},
+              HazardKind::unwritten,
+              storage.name,
               concat("no core has written byte ", *gap)});
   }
   return storage.bytes;
@@ -149,7 +151,8 @@ LaunchTiming Device::launch(const Launch& launch, const std::function<void()>& k
   const double sharers = launch.sharers != 0 ? launch.sharers : std::min(groups, chip_.cores);
   const Bandwidth bandwidth{kL2BytesPerCycle * chip_.cores / sharers, chip_.hbm_gb_per_s / chip_.gigahertz / sharers};
   StreamClock before = enqueue(launch.stream);
-  RunningLaunch running{*this, launch, launches_, bandwidth, Order(std::move(before)), {launch.cores, running.order, log_}};
+  RunningLaunch running{
+      *this, launch, launches_, bandwidth, Order(std::move(before)), {launch.cores, running.order, log_}};
   std::optional<LaunchTiming> timing = Dispatcher(running, kernel).run();
   hung_ = !timing;
   return timing ? std::move(*timing) : LaunchTiming{};

@@ -78,8 +78,9 @@ void Flags::push(const Wire& wire, const Pending& pending) {
     room = step <= pending.clock.steps.at(lane);
   }
   if (!room && wire.mode != Signal::kEvent) {
-    report(HazardKind::flag_overflow, pending.signal, pending.visit,
-           concat("it counts to ", kFlagCapacity, ", and nothing keeps this set from running further ahead of the waits"));
+    report(
+        HazardKind::flag_overflow, pending.signal, pending.visit,
+        concat("it counts to ", kFlagCapacity, ", and nothing keeps this set from running further ahead of the waits"));
   }
   counter.pending.push_back(pending);
 }
@@ -145,7 +146,9 @@ void Flags::report_stuck(const Signal& awaited, const Visit& visit) {
 }
 
 void Flags::report_leftovers(uint32_t group) {
-  const auto first_of = [&](uint32_t number) { return counters_.lower_bound({number, kMeeting, kMeeting, 0, 0, {}, {}}); };
+  const auto first_of = [&](uint32_t number) {
+    return counters_.lower_bound({number, kMeeting, kMeeting, 0, 0, {}, {}});
+  };
   for (auto entry = first_of(group), end = first_of(group + 1); entry != end;) {
     const auto& [wire, counter] = *entry;
     if (counter.pending.empty()) {

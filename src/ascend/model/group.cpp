@@ -98,7 +98,8 @@ Group::Group(RunningLaunch& running, uint32_t place, const std::function<void()>
   const Launch& asked = launch.asked;
   const Chip& chip = launch.device.chip();
   const auto add = [&](const char* name, Memory memory, uint64_t size, const std::vector<Label>& labels) {
-    locals_.push_back({name, memory, std::vector<uint8_t>(asked.sample ? 0 : size, Storage::kPoison), false, size, 1, labels});
+    locals_.push_back(
+        {name, memory, std::vector<uint8_t>(asked.sample ? 0 : size, Storage::kPoison), false, size, 1, labels});
     locals_.back().lenient = asked.lenient;
   };
   for (const Memory memory : {Memory::l1, Memory::l0a, Memory::l0b, Memory::l0c, Memory::ub, Memory::ub})

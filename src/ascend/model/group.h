@@ -18,7 +18,7 @@ struct Modes {
   std::optional<Type> atomic_add{};
   int atomic_extreme = 0;               ///< 1 or -1 keeps the greater or the lesser, in the place of the sum.
   std::optional<uint64_t> pad_value{};  ///< Its bytes.
-  bool counts = false;  ///< The mask is a count of all elements.
+  bool counts = false;                  ///< The mask is a count of all elements.
   LaneMask mask = kAllLanes;
 };
 

@@ -46,7 +46,8 @@ void HazardLog::add(Hazard hazard) {
 }
 
 void HazardLog::forget_unwritten(Site site) {
-  std::erase_if(hazards_, [&](const Hazard& known) { return known.kind == HazardKind::unwritten && known.site == site; });
+  std::erase_if(hazards_,
+                [&](const Hazard& known) { return known.kind == HazardKind::unwritten && known.site == site; });
 }
 
 }  // namespace fourstroke::ascend::model

@@ -13,7 +13,8 @@ inline constexpr int kLanesInGroup = kCores * kPipes;
 constexpr int lane_of(int core, Pipe pipe) { return core * kPipes + static_cast<int>(pipe); }
 constexpr Pipe pipe_of(int lane) { return static_cast<Pipe>(lane % kPipes); }
 
-/// A scalar load is over when the program goes on, but a store is not. So each core's stores have an entry of their own.
+/// A scalar load is over when the program goes on, but a store is not. So each core's stores have an entry of their
+/// own.
 constexpr int stores_of(int core) { return kLanesInGroup + core; }
 
 /// For each lane of a group, how many of its instructions are known to have finished.

@@ -24,7 +24,7 @@ struct PipeState {
     std::deque<uint32_t> queued{};
   };
 
-  void* pipe = nullptr;  ///< Null in a kernel that places its tensors itself.
+  void* pipe = nullptr;                 ///< Null in a kernel that places its tensors itself.
   std::array<uint64_t, 6> allocated{};  ///< By Memory.
   std::vector<Slot> slots{};
   std::vector<Queue> queues{};

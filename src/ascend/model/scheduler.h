@@ -41,7 +41,7 @@ class Scheduler {
     std::deque<Queued> queue;
     Clock known{};  ///< Its own entry lags: an instruction may start before the previous one has finished.
     uint32_t started = 0;
-    std::shared_ptr<const Clock> fence;             ///< The latest that `known` includes.
+    std::shared_ptr<const Clock> fence;            ///< The latest that `known` includes.
     std::array<double, kCubeQueueDepth> starts{};  ///< Of its latest instructions, by their number.
   };
   struct Core {

@@ -8,7 +8,8 @@ namespace fourstroke::ascend::model {
 /// the other kinds, which are often only its symptoms.
 class Shadow::Inspection {
  public:
-  Inspection(const Visit& visit, const Clock& clock, const Order& order) : visit_(visit), clock_(clock), order_(order) {}
+  Inspection(const Visit& visit, const Clock& clock, const Order& order)
+      : visit_(visit), clock_(clock), order_(order) {}
 
   [[nodiscard]] const Visit& visit() const { return visit_; }
   [[nodiscard]] const std::optional<Conflict>& conflict() const { return conflict_; }
@@ -106,7 +107,8 @@ void Shadow::read(uint64_t begin, uint64_t end, bool adds, Inspection& inspectio
       if (const Reader& other = span.readers[index]; other.adds != adds)
         inspection.must_follow(other.visit, other.adds, begin);
     }
-    std::erase_if(span.readers, [&](const Reader& other) { return other.visit.same_lane(visit) && other.adds == adds; });
+    std::erase_if(span.readers,
+                  [&](const Reader& other) { return other.visit.same_lane(visit) && other.adds == adds; });
     span.readers.push_back({visit, adds});
     begin = span.end;
   }

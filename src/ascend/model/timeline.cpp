@@ -36,7 +36,7 @@ void Timeline::work(int index, const Instruction& instruction, const Issue& issu
   lane.done = std::max(lane.done, lane.free + instruction.cost.latency);
   timing_.busy.at(index) += lane.free - begin;
   timing_.cycles = std::max(timing_.cycles, lane.done);
-  if (instruction.pipe != Pipe::scalar) 
+  if (instruction.pipe != Pipe::scalar)
     trace({begin, lane.free, index, issued.stretch, instruction.name, instruction.site});
 }
 
@@ -89,7 +89,8 @@ void Timeline::trace(const Span& next) {
   size_t& open = lanes_.at(next.lane).span;
   if (open != SIZE_MAX) {
     Span& span = timing_.spans[open];
-    const bool alike = by_lines_ ? span.site.line == next.site.line && span.call == next.call : span.stretch == next.stretch;
+    const bool alike =
+        by_lines_ ? span.site.line == next.site.line && span.call == next.call : span.stretch == next.stretch;
     if (alike && next.begin - span.end <= kScalarLoadCycles) {
       span.end = next.end;
       return;

@@ -38,7 +38,9 @@ std::vector<JsonObject> pipe_usage(const Timing& timing, const FlagNames& flag_n
         stalls.add(cause_of(lane, cause, flag_names), stalled / cycles);
     }
     JsonObject& pipe = pipes.emplace_back().add("core", core_of(lane)).add("pipe", name_of(pipe_of(lane)));
-    pipe.add("job", job_of(lane / kPipes, pipe_of(lane))).add("utilization", timing.busy.at(lane) / cycles).add("stalls", stalls);
+    pipe.add("job", job_of(lane / kPipes, pipe_of(lane)))
+        .add("utilization", timing.busy.at(lane) / cycles)
+        .add("stalls", stalls);
   }
   return pipes;
 }

@@ -12,7 +12,8 @@ void for_each_piece(const Operand& operand, Walk::Run run, const Visit& visit) {
   const auto size = static_cast<uint32_t>(bytes_of(operand.type));
   const uint32_t in_block = kBlockBytes / size;
   for (uint32_t lane = run.begin; lane < run.end;) {
-    const uint32_t end = operand.block_stride == kBlockBytes ? run.end : std::min(run.end, (lane / in_block + 1) * in_block);
+    const uint32_t end =
+        operand.block_stride == kBlockBytes ? run.end : std::min(run.end, (lane / in_block + 1) * in_block);
     visit(lane, end - lane, lane / in_block * operand.block_stride + lane % in_block * size);
     lane = end;
   }
@@ -55,7 +56,8 @@ VectorCall::VectorCall(const char* name, const Lanes& lanes, Type widest, Site s
   Modes& modes = core().modes;
   const LaneMask mask = lanes.form == Lanes::Form::preset ? modes.mask : lanes.mask;
   if (lanes.form == Lanes::Form::masked) modes.mask = mask;
-  const uint32_t width = walk_.width = walk_.last_width = std::min<uint32_t>(kRepeatBytes / bytes_of(widest), kMostLanes);
+  const uint32_t width = walk_.width = walk_.last_width =
+      std::min<uint32_t>(kRepeatBytes / bytes_of(widest), kMostLanes);
   if (dense_ || modes.counts) {
     require_between("its count", mask.low, 0, INT32_MAX);
     walk_.repeats = valid() ? (mask.low + width - 1) / width : 0;
@@ -110,7 +112,8 @@ void VectorCall::require_no_partial_overlap(const Strided& target, const Strided
     return first + (walk_.repeats - 1) * operand.repeat_stride + 7 * operand.block_stride + kBlockBytes;
   };
   if (end_of(out_first, out) <= in_first || end_of(in_first, in) <= out_first) return;
-  const bool in_step = out_first == in_first && out.block_stride == in.block_stride && out.repeat_stride == in.repeat_stride;
+  const bool in_step =
+      out_first == in_first && out.block_stride == in.block_stride && out.repeat_stride == in.repeat_stride;
   const bool narrows_in_place = out_first == in_first && bytes_of(target.type) < bytes_of(source.type);
   if (narrows_in_place || (in_step && (out.repeat_stride != 0 || walk_.repeats == 1))) return;
 
@@ -129,7 +132,8 @@ void VectorCall::require_no_partial_overlap(const Strided& target, const Strided
     const bool follows = std::any_of(loads.begin(), loads.end(), [&](uint64_t block) { return written.test(block); });
     const bool may_follow = accumulates && (out.repeat_stride == 0 || in.repeat_stride == 0);
     const bool meets = std::find_first_of(loads.begin(), loads.end(), stores.begin(), stores.end()) != loads.end();
-    require((!follows || may_follow) && (!meets || loads == stores), HazardKind::bad_parameter, "overlaps its source in part");
+    require((!follows || may_follow) && (!meets || loads == stores), HazardKind::bad_parameter,
+            "overlaps its source in part");
     require(!follows || !on_950() || !launch().compiled.repeats_apart, HazardKind::bad_parameter,
             "reads what an earlier repeat wrote, although NO_OVERLAP_IN_MULTI_REPEAT is defined");
     for (const uint64_t block : stores) written.set(block);
@@ -137,7 +141,9 @@ void VectorCall::require_no_partial_overlap(const Strided& target, const Strided
 }
 
 void VectorCall::require_type(Type type, std::initializer_list<Type> on_910b, std::initializer_list<Type> more_on_950) {
-  const auto is_in = [&](std::initializer_list<Type> list) { return std::find(list.begin(), list.end(), type) != list.end(); };
+  const auto is_in = [&](std::initializer_list<Type> list) {
+    return std::find(list.begin(), list.end(), type) != list.end();
+  };
   require(is_in(on_910b) || (on_950() && is_in(more_on_950)), HazardKind::unsupported,
           "does not take this element type on the ", chip().name);
 }

@@ -135,6 +135,22 @@ class Search {
   Candidate run() {
     Design design = pinned_;
     choose_pipeline(chip_, workload_, design);
+    try_tiles(design);
+    if (!best_) refuse();
+    // Where filling the pipeline takes much of the time, narrow base blocks may make another tile the best.
+    if (pinned_.n_base == 0 && pinned_.l0c_slots == 0 &&
+        best_->roofline.fixed_us - kLaunchUs > best_->roofline.estimated_us() / 4) {
+      design.n_base = kLanes;
+      try_tiles(design);
+    }
+    try_splits();
+    refine(best_->design);
+    climb(*best_);
+    return *best_;
+  }
+
+ private:
+  void try_tiles(const Design& design) {
     const uint32_t most_rows = room_for(chip_.capacity(Memory::l0a), uint64_t{kShallowestK} * kElementBytes * 2);
     Design previous;
     for (uint32_t rows = most_rows; rows > 0; rows -= design.row_step) {
@@ -147,14 +163,8 @@ class Search {
       if (shaped.m_eff() != previous.m_eff()) try_key_blocks(shaped);
       previous = shaped;
     }
-    if (!best_) refuse();
-    try_splits();
-    refine(best_->design);
-    climb(*best_);
-    return *best_;
   }
 
- private:
   void try_key_blocks(Design design) {
     choose(design.kv_splits, splits_to_fill(cores_, workload_, design));
     const uint32_t longest = pad(std::max(workload_.longest_keys, 1U), kLanes);
@@ -220,8 +230,10 @@ class Search {
       // Shallow base blocks are wide, so the left side is loaded less often.
       for (const uint32_t depth : {48U, 64U, 128U})
         try_instead(&Design::k_base, pad(depth, workload_.depth_step()), kLeastGain / 2);
-      // Narrow ones let the first result leave L0C early.
-      for (const uint32_t columns : {64U, 32U}) try_instead(&Design::n_base, columns, kLeastGain / 2);
+      // Narrow ones let the first result leave L0C early, if that may have a slot for each.
+      for (const uint32_t columns : {64U, 32U}) {
+        if (pinned_.l0c_slots == 0) try_instead(&Design::n_base, columns, kLeastGain / 2);
+      }
       // Three stages, or a shallower pipeline, need one slot less for P, which may leave L1 one more for K and V.
       try_instead(&Design::stages, 3, kLeastGain);
       try_instead(&Design::preload, 2, kLeastGain / 2);

@@ -14,7 +14,7 @@ namespace {
 struct Load {
   double tasks, tiles, keys;
   double busiest_core;
-  double fullest_tile;  ///< The mean keys in a tile of the longest task.
+  double fullest_tile;  ///< The keys of the longest task's first tile.
 };
 
 /// The share of the tiles in which the block mask leaves anything, if its blocks are independent.
@@ -114,7 +114,8 @@ Load load_of(const Workload& workload, const Design& design) {
     busiest = std::min(
         busiest, std::max(heaviest, rounds + excess + (std::ceil(rounds) - rounds) * (2 - std::min(heaviest, 2.0))));
   }
-  return {tasks, tiles * share, keys * share, busiest, pad(static_cast<uint32_t>(longest), kLanes) / most_tiles};
+  return {tasks, tiles * share, keys * share, busiest,
+          std::min<double>(pad(static_cast<uint32_t>(longest), kLanes), design.block_kv)};
 }
 
 /// The least cycles from one tile to the next that the slots allow: a slot is not free until its user is done.
@@ -217,15 +218,17 @@ const char* Roofline::regime() const {
   return cube_us >= cross_core_us ? "compute" : "cross-core";
 }
 
-/// A core's ceilings get in each other's way when they lie close together, so they count by their 16-norm. Traffic
-/// between the strokes is one of them, while loads of K and V run ahead of all.
+/// A core's ceilings get in each other's way when they lie close together, so they count by their 16-norm. Loads of K
+/// and V run ahead of all that. Traffic between the strokes does not, and with it they count by their 8-norm.
 double Roofline::estimated_us() const {
-  double sum = 0;
+  const int doublings = spills ? 3 : 4;
+  double norm = 0;
   for (double us : {cube_us, cross_core_us, waits_us, spills ? l2_us : 0}) {
-    for (int doubling = 0; doubling < 4; ++doubling) us *= us;
-    sum += us;
+    for (int doubling = 0; doubling < doublings; ++doubling) us *= us;
+    norm += us;
   }
-  return fixed_us + std::max(memory_us() - overlap_us, std::sqrt(std::sqrt(std::sqrt(std::sqrt(sum)))));
+  for (int doubling = 0; doubling < doublings; ++doubling) norm = std::sqrt(norm);
+  return fixed_us + std::max(memory_us() - overlap_us, norm);
 }
 
 Roofline estimate(const Chip& chip, const Workload& workload, const Design& design, uint64_t workspace_bytes) {

@@ -138,6 +138,8 @@ void add_traffic(TileCosts& tile, const Workload& workload, const Design& design
                     (cycles + bytes / design.vector_cores / kGmBytesPerCycle + work.slices * kLatencyCycles) / slots);
   };
   if (design.handoff == kInGm) tile.v1 = through_slots(tile.v1, 4 * rows * keys);
+  // The short tiles at an edge have too little work in a slice to hide a store to GM.
+  if (design.handoff == kInGm && design.outbox_slots == 1) tile.v1 += per_task * work.slices * kLatencyCycles;
   // Only the last step of V1 needs the outbox, so with a single one the others hide the copy before.
   const double sending = weights / design.vector_cores / kDirectBytesPerCycle +
                          (design.handoff == kInGm ? work.slices * kLatencyCycles : 0);
