@@ -89,7 +89,7 @@ def simulate(shape: str, design: str = "") -> Any:
 
 
 def default_plan(chip: str, shape: str) -> str:
-    """Its time, its share of the nearer peak, the closed form's error, and how much slower it is than the tuned plan."""
+    """Its time, its share of the nearer peak, the closed form's error, and its loss against the tuned plan."""
     if "mxfp8" in shape and chip.startswith("910"):
         return "| | |"
     outcome = simulate(f"--target ascend-{chip} {shape}")

@@ -30,22 +30,10 @@ const Workload& small_enough(const Workload& workload) {
   return workload;
 }
 
-/// Calls visit(slot, head, column) for each value.
-template <class Visit>
-void for_each_value(const Heads& view, Visit visit) {
-  for (int64_t batch = 0; batch < view.batches; ++batch) {
-    for (int64_t token = 0; token < view.tokens; ++token) {
-      for (int64_t head = 0; head < view.heads; ++head) {
-        for (int64_t column = 0; column < view.width; ++column) visit(Slot{batch, token}, head, column);
-      }
-    }
-  }
-}
-
 void decode(const Input& source, const MutableHeads& target) {
-  for_each_value(source, [&](Slot slot, int64_t head, int64_t column) {
-    write_float(target.row(slot.batch, slot.token, head) + column * target.dim_stride, target.dtype,
-                read_value(source, slot, head, column));
+  for_each_element(source, [&](int64_t batch, int64_t token, int64_t head, int64_t column) {
+    write_float(target.row(batch, token, head) + column * target.dim_stride, target.dtype,
+                read_value(source, {batch, token}, head, column));
   });
 }
 
@@ -93,6 +81,7 @@ Outcome Trial::run(const model::Interceptor& interceptor) const {
   std::vector<float> lse;
   Operands bound = inputs_.operands(problem_, out, lse);
   const MutableHeads values = bound.out;
+  if (!with_lse) bound.lse = {};
   Quantized codes;
   if (problem_.out_format) {
     codes = describe_quantized(problem_.out_shape(), problem_.dtype, {*problem_.out_format}, Role::q, problem_.layout);
@@ -105,7 +94,7 @@ Outcome Trial::run(const model::Interceptor& interceptor) const {
   if (problem_.out_format) decode(input_view("out", codes, problem_.layout), values);
   for (size_t i = 0; i < out.size(); ++i) outcome.error += std::pow(out[i] - exact_[i], 2);
   outcome.error = std::sqrt(outcome.error / squared_norm(exact_));
-  for (size_t i = 0; i < lse.size(); ++i) {
+  for (size_t i = 0; with_lse && i < lse.size(); ++i) {
     const double error = lse[i] == exact_lse_[i] ? 0 : std::abs(lse[i] - exact_lse_[i]) / (1 + std::abs(lse[i]));
     if (error > outcome.lse_error || std::isnan(error)) outcome.lse_error = error;
   }

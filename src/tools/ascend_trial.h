@@ -23,6 +23,7 @@ class Trial {
 
   KernelPlan plan;
   model::Kernels kernels;
+  bool with_lse = true;
 
  private:
   Problem problem_;

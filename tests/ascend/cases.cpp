@@ -89,7 +89,8 @@ Problem Case::problem() const {
 }
 
 void expect_clean(const Case& setup) {
-  const Trial trial = setup.trial();
+  Trial trial = setup.trial();
+  trial.with_lse = setup.seed % 3 != 0;
   const Outcome outcome = trial.run();
   EXPECT_TRUE(clean(outcome)) << setup.text();
   EXPECT_EQ(outcome.simulation.statistics.full_barriers, planned_barriers(trial.plan.tiling)) << setup.text();

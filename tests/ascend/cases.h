@@ -64,7 +64,7 @@ void add_mask(Case& setup, DType dtype, Dice& dice);
 testing::AssertionResult found(const Outcome& outcome, model::HazardKind kind, const std::string& place = "");
 /// No hazard, and at most twice the error of rounding, plus what the kernel quantizes on purpose.
 testing::AssertionResult clean(const Outcome& outcome);
-/// That, with as many full barriers as planned.
+/// That, with as many full barriers as planned. Every third seed asks for no lse.
 void expect_clean(const Case& setup);
 
 }  // namespace fourstroke::ascend

@@ -39,6 +39,14 @@ def test_backend_matches_the_reference_on_strided_arrays(chip, dtype):
     assert np.all(lse[1, :, :13] == -np.inf)
 
 
+@pytest.mark.parametrize("chip", CHIPS)
+def test_many_tasks_a_core_without_an_lse_and_under_a_float64_mask(chip):
+    q, k = normal((120, 1, 2, 16), np.float16, 0), normal((120, 9, 2, 16), np.float16, 1)
+    mask = np.where(np.arange(9) % 3, 0.5, np.finfo(np.float64).min)
+    out, exact = (fs.attention(q, k, k, mask=mask, backend=name) for name in (f"ascend-model:{chip}", "reference"))
+    np.testing.assert_allclose(out, exact, atol=4e-3)
+
+
 def test_a_hidden_key_loses_to_any_visible_score():
     q = np.full((1, 2, 1, 1), 200, np.float16)
     k = np.array([-150, 150], np.float16).reshape(1, 2, 1, 1)

@@ -201,6 +201,7 @@ def mistakes(tmp_path_factory):
         ("past_its_buffer", "overflow", "DataCopy", None),
         ("past_its_allocation", "overflow", "DataCopy", None),
         ("too_much_ub", "overflow", "InitBuffer", None),
+        ("no_room_to_select", "overflow", "Select", None),
         ("misaligned", "misaligned", "DataCopy", None),
         ("waits_for_ever", "deadlock", "WaitFlag", None),
         ("stuck_in_a_loop", "deadlock", "WaitFlag", None),
@@ -222,10 +223,18 @@ def test_a_mistake_is_reported_at_its_lines(mistakes, case, kind, call, other):
     assert "remedy" in hazard or kind not in ("race", "use_after_free", "never_freed", "empty_queue", "full_queue")
 
 
-@pytest.mark.parametrize("case", ["padding", "unused_result", "loose_size", "software_barrier"])
+@pytest.mark.parametrize(
+    "case", ["padding", "unused_result", "loose_size", "software_barrier", "cleared_first", "unused_tile"]
+)
 def test_what_is_harmless_on_a_chip_passes(mistakes, case):
     outcome = mistakes(case)
     assert outcome["ok"] and len(outcome["launches"]) == 1
+
+
+def test_a_program_that_launches_nothing_does_not_pass(tmp_path, capfd):
+    (tmp_path / "idle.asc").write_text("/*\n#ifdef __DAV_VEC__\n*/\nint main() {}\n")
+    assert main(["check", str(tmp_path / "idle.asc")]) == 1
+    assert "nothing was checked" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(

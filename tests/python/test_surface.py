@@ -9,7 +9,8 @@ import pytest
 
 OPTIONS = (
     "layout causal q_offset window keep_first chunk mask softcap alibi_slopes sinks kv_starts cu_seqlens_q block_mask "
-    "block_size indices out_format backend precision kv_lens cu_seqlens_k block_table scale dropout_p seed q_rope k_rope"
+    "block_size indices out_format backend precision kv_lens cu_seqlens_k block_table scale dropout_p seed "
+    "q_rope k_rope"
 )
 SURFACE = {
     "fourstroke": {

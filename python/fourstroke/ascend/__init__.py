@@ -1,4 +1,4 @@
-"""What the commands `simulate` and `plan --tune` do, for programs. All times are estimates from a model of the AI core."""
+"""What the commands `simulate` and `plan --tune` do, for programs. All times are estimates from a model."""
 
 from fourstroke.ascend._simulation import simulate, tune
 

@@ -7,18 +7,6 @@
 namespace fourstroke::ascend {
 namespace {
 
-/// Calls visit(batch, token, head, column).
-template <class View, class Visit>
-void for_each_element(const View& view, const Visit& visit) {
-  for (int64_t batch = 0; batch < view.batches; ++batch) {
-    for (int64_t token = 0; token < view.tokens; ++token) {
-      for (int64_t head = 0; head < view.heads; ++head) {
-        for (int64_t column = 0; column < view.width; ++column) visit(batch, token, head, column);
-      }
-    }
-  }
-}
-
 /// The form of a view's copy, without an address.
 struct Dense : MutableHeads {
   Dense(const Heads& view, DType type, Layout layout)

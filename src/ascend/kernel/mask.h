@@ -58,7 +58,7 @@ class Mask {
   }
 
   /// Select is not among the calls that the 910B allows without a TPipe. The logarithm does as well: it turns true
-  /// into 0, and false into -infinity.
+  /// into 0, and false into -infinity. It is taken in float, since a chip may be set to saturate in half.
   __aicore__ LocalTensor<float> as_bias(const LocalTensor<uint8_t>& fetched, int32_t count) const {
     constexpr auto kExact = AscendC::RoundMode::CAST_NONE;
     if (given_.type == ElementType::float32) return fetched.ReinterpretCast<float>();
@@ -70,14 +70,15 @@ class Mask {
       vector_barrier();
       AscendC::Mins(halves, halves, static_cast<half>(1.0F), count);
       vector_barrier();
-      AscendC::Ln(halves, halves, count);
-      vector_barrier();
     }
     if (given_.type == ElementType::bfloat16) {
       AscendC::Cast(bias, fetched.ReinterpretCast<bfloat16_t>(), kExact, count);
     } else {
       AscendC::Cast(bias, halves, kExact, count);
     }
+    vector_barrier();
+    if (given_.type != ElementType::bytes) return bias;
+    AscendC::Ln(bias, bias, count);
     vector_barrier();
     return bias;
   }

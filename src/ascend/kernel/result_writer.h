@@ -37,10 +37,11 @@ class ResultWriter {
       AscendC::Duplicate(factors, 1.0F, blocks);
     }
     AscendC::Maxs(divisors, rows.row_sum, 0.5F, blocks);
-    AscendC::Ln(lse(), rows.row_sum, blocks);
+    const bool with_lse = arguments_.lse.address != 0;
+    if (with_lse) AscendC::Ln(lse(), rows.row_sum, blocks);
     vector_barrier();
     AscendC::Div(factors, factors, divisors, blocks);
-    AscendC::Add(lse(), lse(), rows.row_max, blocks);
+    if (with_lse) AscendC::Add(lse(), lse(), rows.row_max, blocks);
     vector_barrier();
     scale_rows(type == OutputType::float32 ? outbox<float>() : rows.o, rows.o, factors, slice.rows, width_);
     vector_barrier();

@@ -62,6 +62,8 @@ uint8_t* Call::declare(Use use, Memory memory, const Address& address, const Ext
   require(address.offset <= limit && end <= limit, HazardKind::overflow, "runs to byte ", end, ", but its ",
           limit == address.limit ? "tensor" : "memory", " ends at ", limit);
   if (!valid_) return nullptr;
+  // Other people's kernels clear their output first, or free a tile that turned out not to be needed.
+  if (use == Use::write && storage->lenient && (memory == Memory::gm || address.slot != 0)) use = Use::by_product;
   instruction_.accesses.push_back({storage, begin, extent, use});
   return end <= storage->bytes.size() ? storage->bytes.data() + begin : nullptr;
 }

@@ -103,7 +103,8 @@ Group::Group(RunningLaunch& running, uint32_t place, const std::function<void()>
     locals_.back().lenient = asked.lenient;
   };
   for (const Memory memory : {Memory::l1, Memory::l0a, Memory::l0b, Memory::l0c, Memory::ub, Memory::ub})
-    add(name_of(memory), memory, asked.cores.mixed() ? chip.capacity(memory) : chip.size(memory), asked.labels);
+    add(name_of(memory), memory,
+        asked.cores.mixed() ? chip.capacity(memory) : chip.size(memory) - chip.kept_by_system(memory), asked.labels);
   add("BT", Memory::l1, chip.generation == Generation::a2 ? 1024 : 4096, {});
   for (const char* name : {"L0A_MX", "L0B_MX"}) add(name, Memory::l1, chip.size(Memory::l0a) / 16, {});
   for (int core = 0; core < kCores; ++core) {

@@ -49,7 +49,7 @@ class Checklist {
          concat("the tile ring is masked with ", kTileRing - 1, "; every other slot counter wraps by comparison")},
         {"O4", "flags, not barriers", ordering, layout_.scores.memory == Memory::gm || plan_.chip.has_direct_paths(),
          concat("both ends of every flag use mode ", plan_.chip.sync_mode())},
-        {"O5", "O_acc in GM is fenced", streamed ? ordering : computed,
+        {"O5", "O_acc in GM is fenced", streamed && most_tiles(plan_) > 1 ? ordering : computed,
          !streamed || layout_.accumulator_inbox.slots > 0,
          streamed
              ? concat("streamed through ", layout_.accumulator_inbox.slots, " UB slots, with MTE3_MTE2 between tiles")
@@ -74,7 +74,6 @@ class Checklist {
   }
 
   [[nodiscard]] std::vector<Check> base() const {
-    const uint64_t tiles = ceil_div(ceil_div(plan_.workload.longest_keys, tiling_.block_kv), tiling_.kv_splits);
     const uint32_t padded_rows = pad(rows_, tiling_.row_step);
     const uint64_t p_bytes =
         uint64_t{padded_rows} * tiling_.block_kv * plan_.workload.operand_bytes() * plan_.workload.planes();
@@ -90,15 +89,17 @@ class Checklist {
                 "; padding is never stored")},
         {"5", "mask boundary", computed, tiling_.block_kv % kLanes == 0,
          concat("Bk = ", tiling_.block_kv, ", so lane masks start on a repeat; a row's maximum starts finite")},
-        {"5b", "first tile and division", all_written, true,
+        {"5b", "first tile and division", construction, true,
          "the first tile writes O_acc and reads no rescale factor; a row that sees nothing is not divided by its sum"},
         {"6", "operands go straight through the cube", computed, layout_.weights.slot_bytes == p_bytes,
          concat("P takes ", layout_.weights.slot_bytes, " bytes a slot, in V's type; ",
                 layout_.widened.slots == 0 ? "the workspace holds no copy of V" : "V0 widens int8 codes once")},
         {"7", "strided output", all_written, true,
          "one strided copy for each head, by the strides of the caller's tensor"},
-        {"8", "many rows with many tiles", accuracy, layout_.results.slot_bytes >= 4 * padded_rows * tiling_.n_base,
-         concat("L0C holds ", padded_rows, " rows by ", tiling_.n_base, "; a task has up to ", tiles, " tiles")},
+        {"8", "many rows with many tiles", rows_ > kFractal && most_tiles(plan_) > 1 ? accuracy : computed,
+         layout_.results.slot_bytes >= 4 * padded_rows * tiling_.n_base,
+         concat("L0C holds ", padded_rows, " rows by ", tiling_.n_base, "; a task has up to ", most_tiles(plan_),
+                " tiles")},
         workspace_rows(),
         workspace_size(),
         optimum(),
@@ -196,6 +197,10 @@ std::string stroke_order(const Schedule& schedule) {
   const std::string v1_c2 = stroke("V1", schedule.v1_lag) + stroke("C2", schedule.c2_lag);
   const std::string v2 = stroke("V2", schedule.v2_lag);
   return "C1(j)" + (schedule.v2_before_v1 ? v2 + v1_c2 : v1_c2 + v2);
+}
+
+uint64_t most_tiles(const KernelPlan& plan) {
+  return blocks_of(blocks_of(plan.workload.longest_keys, plan.tiling.block_kv), plan.tiling.kv_splits);
 }
 
 uint64_t planned_barriers(const TilingData& tiling) {

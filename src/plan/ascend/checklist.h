@@ -40,6 +40,9 @@ std::vector<Check> variant_checks(const KernelPlan& plan);
 /// Such as "C1(j), V1(j), C2(j-2), V2(j-2)".
 std::string stroke_order(const Schedule& schedule);
 
+/// Of a task. With only one, a run can show nothing about what passes from tile to tile.
+uint64_t most_tiles(const KernelPlan& plan);
+
 /// One as each core leaves each kernel.
 uint64_t planned_barriers(const TilingData& tiling);
 

@@ -48,11 +48,13 @@ struct Chip {
     return uint64_t{1024} * kib.at(static_cast<size_t>(memory));
   }
 
-  /// What a mixed kernel may use of that. On the 910B the system keeps 256 bytes of L1 and of UB, and the API 8 KiB
-  /// more of UB.
+  [[nodiscard]] constexpr uint64_t kept_by_system(Memory memory) const {
+    return generation == Generation::a2 && (memory == Memory::l1 || memory == Memory::ub) ? 256 : 0;
+  }
+
+  /// What a mixed kernel may use. On the 910B the API keeps 8 KiB more of UB.
   [[nodiscard]] constexpr uint64_t capacity(Memory memory) const {
-    if (generation != Generation::a2) return size(memory);
-    return size(memory) - (memory == Memory::l1 ? 256 : memory == Memory::ub ? 256 + 8192 : 0);
+    return size(memory) - kept_by_system(memory) - (generation == Generation::a2 && memory == Memory::ub ? 8192 : 0);
   }
 };
 
@@ -92,13 +94,12 @@ inline constexpr double kVectorStartCycles = 35;  ///< To fill and empty the pip
 inline constexpr double kGmBytesPerCycle = 100;   ///< Between one pipe of one core and L2.
 inline constexpr double kL0aBytesPerCycle = 256;
 inline constexpr size_t kCubeQueueDepth = 32;  ///< Instructions that wait for MTE1 or for the cube. The 910B only.
-/// These for the 950:
-inline constexpr double kDirectBytesPerCycle = 128;  ///< L0C to UB, and UB to L1.
-inline constexpr double kMxScaleBytesPerCycle = 32;
+inline constexpr double kMxScaleBytesPerCycle = 32;  ///< This one for the 950.
 /// These are assumed. The scalar unit takes so long to set up a call that does work, to queue a flag or a barrier, to
 /// load a number, and to divide. Its other operations take one cycle.
 inline constexpr double kCallCycles = 8, kSignalCycles = 2, kScalarLoadCycles = 20, kDivisionCycles = 20;
-inline constexpr double kSoftmaxPasses = 4;  ///< Of SoftmaxFlashV2: maximum, subtraction, exponential, sum.
+inline constexpr double kDirectBytesPerCycle = 128;  ///< L0C to UB, and UB to L1.
+inline constexpr double kSoftmaxPasses = 4;          ///< Of SoftmaxFlashV2: maximum, subtraction, exponential, sum.
 /// And these are fitted, as docs/ascend-timing.md tells:
 inline constexpr double kLatencyCycles = 550;   ///< Of a copy to or from GM, and of a flag between cores.
 inline constexpr double kL2BytesPerCycle = 80;  ///< For each AI core of the chip. Those at work share all of it.

@@ -70,8 +70,7 @@ class Report {
     section("Decisions");
     table({"decision", "value", "bound"});
     for (const Decision& decision : kDecisions) {
-      std::string reason =
-          plan_.pinned.*decision.field != 0 ? "set by the caller" : "follows from the others, as below";
+      std::string reason = plan_.pinned.*decision.field != 0 ? "set by the caller" : "chosen with the others, as below";
       for (const Limit& limit : limits_) {
         if (limit.decision.field == decision.field) reason = limit.reason;
       }

@@ -8,8 +8,9 @@ namespace fourstroke::ascend {
 
 inline constexpr Features kFeatures = [] {
   using enum Feature;
-  return Features{quantized_q, int8,   mxfp8,      channel_scales, out_format, packed,     kv_starts, block_table, rope,
-                  causal,      window, keep_first, chunk,          mask,       block_mask, softcap,   sinks};
+  return Features{quantized_q, int8,        mxfp8,        channel_scales, out_format, packed,
+                  kv_starts,   block_table, rope,         causal,         window,     keep_first,
+                  chunk,       mask,        float64_mask, block_mask,     softcap,    sinks};
 }();
 
 /// Why the kernel does not take the types, the sizes or the combination of features of a problem; empty if it does.

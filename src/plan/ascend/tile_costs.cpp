@@ -55,7 +55,7 @@ void add_masks(TileCosts& tile, const Workload& workload, const Design& design, 
   constexpr double kRowCycles = 24;
   if (workload.mask_bytes != 0) {
     const double steps = workload.mask_bytes == 4 ? 1 : workload.mask_bytes == 2 ? 2 : 5;
-    tile.v1 += std::min(steps, 4.0) * work.pass(keys) + work.steps(steps);
+    tile.v1 += steps * work.pass(keys) + work.steps(steps);
   }
   if (design.block_q > 1) {
     const double edges = per_task * workload.edges() / design.kv_splits, strips = 1 + 1.0 * design.block_q / kLanes;

@@ -122,7 +122,7 @@ def _as_operand(path: str) -> str:
 def _refuse_core_macros(source: Source) -> None:
     """Left undefined, they would hide a kernel's code, and what remains would pass."""
     for file in sorted(filter(os.path.isfile, source.files)):
-        text = Path(file).read_bytes()
+        text = re.sub(rb"(?s)//[^\n]*|/\*.*?\*/", lambda found: b"\n" * found[0].count(b"\n"), Path(file).read_bytes())
         if match := _CORE_MACRO.search(text):
             line = text.count(b"\n", 0, match.start()) + 1
             raise ValueError(

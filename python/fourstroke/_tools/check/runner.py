@@ -59,7 +59,7 @@ def run(
     return {
         "version": 1,
         "target": chip.target,
-        "ok": code == 0 and not hazards and stop is None,
+        "ok": code == 0 and not hazards and stop is None and bool(launches),
         "exit_code": code,
         "stop": stop,
         "hazards": hazards,

@@ -68,8 +68,8 @@ def read_problem(args: argparse.Namespace) -> tuple[tuple[Any, Any, Any], dict[s
         options["block_size"] = (args.block_size, args.block_size)
     if args.rope_dim is not None:
         _check_entries("--rope-dim", args.rope_dim)
-        for name, rows in (("q_rope", q), ("k_rope", k)):
-            options[name] = placeholder((*rows.shape[:-1], args.rope_dim), sizes.dtype)
+        for name, tensor in (("q_rope", q), ("k_rope", k)):
+            options[name] = placeholder((*tensor.shape[:-1], args.rope_dim), sizes.dtype)
     if args.sinks:
         _check_entries("--sinks", sizes.heads)
         options["sinks"] = rng.standard_normal(sizes.heads, np.float32)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ def _digest(path: Path) -> str:
 
 def _own_files(folder: Path) -> set[Path]:
     """What an earlier export has written there. Refuses a folder that holds other work, or changes to ours."""
-    if not folder.exists() or not any(folder.iterdir()):
+    if not folder.is_dir() or not any(folder.iterdir()):
         return set()
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
@@ -40,6 +41,8 @@ def replacing(folder: Path, exported_by: str) -> Iterator[Path]:
     """A scratch folder whose files take the place of the earlier export's if the block succeeds."""
     old = _own_files(folder)
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise OSError(f"cannot write {folder}: {nearest} is no folder that can be written")
     with tempfile.TemporaryDirectory(prefix=".export-", dir=nearest) as temporary:
         scratch = Path(temporary)
         yield scratch

@@ -245,6 +245,10 @@ void select(const Lanes& lanes, const Strided& target, const Address& bits, cons
   call.require_type(target.type, {float16, float32}, {int16, uint16, int32, uint32, bfloat16});
   call.require(second.is_tensor == (mode != AscendC::SELMODE::VSEL_TENSOR_SCALAR_MODE), HazardKind::bad_parameter,
                "has a mode that does not fit its second source");
+  constexpr uint64_t kScratchBegin = uint64_t{184} * 1024;
+  const uint64_t taken = call.core().pipe_state.allocated.at(static_cast<size_t>(Memory::ub));
+  call.require(call.on_950() || step == 0 || taken <= kScratchBegin, HazardKind::overflow,
+               "needs the last 8 KiB of UB for itself, but the buffers end at byte ", taken);
   call.takes_passes(1);
   call.issue([=, walk = all] {
     Values left{}, right{};
