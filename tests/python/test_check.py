@@ -233,7 +233,7 @@ def test_what_is_harmless_on_a_chip_passes(mistakes, case):
 
 def test_a_program_that_launches_nothing_does_not_pass(tmp_path, capfd):
     (tmp_path / "idle.asc").write_text("/*\n#ifdef __DAV_VEC__\n*/\nint main() {}\n")
-    assert main(["check", str(tmp_path / "idle.asc")]) == 1
+    assert cli.main(["check", str(tmp_path / "idle.asc")]) == 1
     assert "nothing was checked" in capfd.readouterr().out
 
 
