@@ -15,7 +15,9 @@ endif()
 set_target_properties(fourstroke_model_objects PROPERTIES CXX_VISIBILITY_PRESET default)
 target_compile_options(fourstroke_model_objects PRIVATE -fno-semantic-interposition)
 file(GLOB board CONFIGURE_DEPENDS board/*.cpp)
-add_library(fourstroke_model SHARED ${board} ${PROJECT_SOURCE_DIR}/src/plan/ascend/chip.cpp
+# Only the Python package builds this library. It allows no undefined symbols, so it could not link with Clang's
+# sanitizers.
+add_library(fourstroke_model SHARED EXCLUDE_FROM_ALL ${board} ${PROJECT_SOURCE_DIR}/src/plan/ascend/chip.cpp
             ${PROJECT_SOURCE_DIR}/src/core/interruption.cpp)
 fourstroke_internal(fourstroke_model)
 fourstroke_optimize(fourstroke_model -O1)
