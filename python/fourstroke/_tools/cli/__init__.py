@@ -4,10 +4,10 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import fourstroke as fs
-from fourstroke._tools.cli import bench, exec, info, plan, run, selftest, simulate
+from fourstroke._tools.cli import bench, check, exec, export, info, plan, run, selftest, simulate
 from fourstroke._tools.cli.output import printable
 
 #: A command is a module of its name, with a docstring for --help, add_arguments(parser) and execute(args) -> exit code.
@@ -17,6 +17,8 @@ COMMANDS = (
     exec,
     plan,
     simulate,
+    export,
+    check,
     bench,
     selftest,
     info,
@@ -26,6 +28,16 @@ COMMANDS = (
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see {self.prog} --help)")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        """A command with a default for `passed_on` gets there all that follows --. Its files may stand among flags."""
+        if self.get_default("passed_on") is None:
+            return super().parse_known_args(args, namespace)
+        end = args.index("--") if "--" in args else len(args)
+        parsed, rest = super().parse_known_args(args[:end], namespace)
+        parsed.passed_on = args[end + 1 :]
+        parsed.files += [word for word in rest if not word.startswith("-")]
+        return parsed, [word for word in rest if word.startswith("-")]
 
 
 def _parser() -> argparse.ArgumentParser:
