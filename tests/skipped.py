@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 #: The first pattern that is found in the reason for a skip gives its remedy.
 _REMEDIES = {
     r"GPU|sm_90|CUDA": "on a machine with an NVIDIA GPU: make test EXTRAS=dev FOURSTROKE_CUDA=ON",
-    r"openvino": ".venv/bin/pip install openvino, then make test EXTRAS=dev",
+    r"openvino": ".venv/bin/pip install --no-deps openvino, then make test EXTRAS=dev",
     r"make wheel": "make test-install",
     r"download": "with access to Hugging Face: make test EXTRAS=dev",
     r"(?i:torch|transformers|tokenizers|huggingface|uvicorn|onnx|\bort\b|sdpa)": "make test EXTRAS=dev",

@@ -101,8 +101,8 @@ def test_an_export_is_repeatable_and_replaces_only_its_own_files(tmp_path):
 @pytest.mark.parametrize(
     ("exported", "name", "flags", "cause"),
     [
-        (False, "notes.txt", "", "neither empty nor an earlier export"),
-        (False, "export.json", "", "neither empty nor an earlier export"),
+        (False, "notes.txt", "", "has no readable export.json"),
+        (False, "export.json", "", "has no readable export.json"),
         (True, "src/ascend/kernel/softmax.h", "", "softmax.h has been changed"),
         (True, "data/sinks.bin", "--sinks", "sinks.bin is not from the earlier export"),
         (True, "notes.txt", "--dtype float32", "float16"),

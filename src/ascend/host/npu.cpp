@@ -24,7 +24,8 @@ void* open_library() {
   Dl_info own{};
   const std::string file = dladdr(reinterpret_cast<void*>(&open_library), &own) != 0 ? own.dli_fname : "";
   const std::string folder = file.substr(0, file.rfind('/') + 1);
-  for (const std::string& path : {folder + "lib/" + name, folder + name}) {
+  for (const char* subfolder : {"lib/", ""}) {
+    const std::string path = concat(folder, subfolder, name);
     if (!folder.empty() && access(path.c_str(), F_OK) == 0) return dlopen(path.c_str(), kFlags);
   }
   return dlopen(name.c_str(), kFlags);
@@ -124,19 +125,19 @@ class NpuPlan final : public AscendPlan {
 
   /// With room to move the start to a cache line.
   [[nodiscard]] std::size_t workspace_bytes() const override {
-    return on_host_ || plan_.workspace_bytes() == 0 ? 0 : plan_.workspace_bytes() + kCacheLine;
+    return on_host_ || kernel_plan().workspace_bytes() == 0 ? 0 : kernel_plan().workspace_bytes() + kCacheLine;
   }
 
   void run(const Problem& problem, const Operands& operands, std::byte* workspace,
            Executor& /*executor*/) const override {
-    if (plan_.tiling.tasks == 0) return;
+    if (kernel_plan().tiling.tasks == 0) return;
     NpuRuntime runtime(device_, on_host_ ? nullptr : operands.stream);
-    if (on_host_) return store(execute(runtime, plan_, problem, operands), problem, operands);
-    KernelArguments arguments = kernel_arguments(problem, plan_.tiling, operands, workspace);
+    if (on_host_) return store(execute(runtime, kernel_plan(), problem, operands), problem, operands);
+    KernelArguments arguments = kernel_arguments(problem, kernel_plan().tiling, operands, workspace);
     if (workspace == nullptr && workspace_bytes() > 0)
       arguments.workspace = reinterpret_cast<uintptr_t>(runtime.allocate("workspace", workspace_bytes()));
     arguments.workspace += -arguments.workspace % kCacheLine;
-    runtime.launch(plan_, arguments);
+    runtime.launch(kernel_plan(), arguments);
   }
 
  private:

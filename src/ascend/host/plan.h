@@ -14,6 +14,9 @@ class AscendPlan : public BackendPlan {
   [[nodiscard]] std::string report(const Problem& /*problem*/) const final { return design_report(plan_); }
 
  protected:
+  [[nodiscard]] const KernelPlan& kernel_plan() const { return plan_; }
+
+ private:
   KernelPlan plan_;
 };
 

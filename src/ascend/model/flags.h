@@ -40,6 +40,7 @@ class Flags {
     uint16_t id;
     Pipe from_pipe, to_pipe;
 
+    // NOLINTNEXTLINE(modernize-use-nullptr): clang-tidy 14 takes the 0 in the implied comparisons for a pointer.
     auto operator<=>(const Wire&) const = default;
   };
   struct Pending {

@@ -27,7 +27,7 @@ def _own_files(folder: Path) -> set[Path]:
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         digests = {}
     if not digests:
-        raise ValueError(f"{folder} is neither empty nor an earlier export; expected a new folder")
+        raise ValueError(f"{folder} is not empty, and has no readable {_MANIFEST} of ours; expected a new folder")
     present = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     own = {name: path for name, path in present.items() if name in digests}
     for name, path in own.items():
