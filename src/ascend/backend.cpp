@@ -16,7 +16,8 @@ class ModelPlan final : public AscendPlan {
 
   void run(const Problem& problem, const Operands& operands, std::byte* /*workspace*/,
            Executor& /*executor*/) const override {
-    const model::Simulation simulation = model::simulate(kernel_plan(), problem, operands, model::kernels_for(kernel_plan()));
+    const model::Simulation simulation =
+        model::simulate(kernel_plan(), problem, operands, model::kernels_for(kernel_plan()));
     if (!simulation.hazards.empty()) fail("the model found a hazard: ", simulation.hazards.front().text());
     store(simulation.results, problem, operands);
   }

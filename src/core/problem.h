@@ -12,6 +12,10 @@
 
 namespace fourstroke {
 
+/// The layout of K and V: packed queries go with pages in bshd.
+inline Layout kv_layout(Layout layout, bool paged) { return paged && layout == Layout::thd ? Layout::bshd : layout; }
+inline Layout kv_layout(const Options& options) { return kv_layout(options.layout, options.block_table.has_value()); }
+
 /// One entry of the batch. Queries and keys are numbered from 0 within it.
 struct Sequence {
   int64_t q_len = 0;
@@ -86,7 +90,7 @@ struct Problem {
     return q_encoding.format == format && k_encoding.format == format && v_encoding.format == format;
   }
   [[nodiscard]] bool windowed() const { return window_left != kOpen || window_right != kOpen; }
-  [[nodiscard]] Layout kv_layout() const { return block_table && layout == Layout::thd ? Layout::bshd : layout; }
+  [[nodiscard]] Layout kv_layout() const { return fourstroke::kv_layout(layout, static_cast<bool>(block_table)); }
   [[nodiscard]] Shape out_shape() const { return heads_shape(layout, batch(), q_tokens, heads, v_head_dim); }
   [[nodiscard]] Shape lse_shape() const { return fourstroke::lse_shape(layout, batch(), q_tokens, heads); }
   [[nodiscard]] Shape scores_shape() const { return {batch(), heads, max_q_len, kv_capacity}; }
@@ -106,10 +110,5 @@ struct PageRows {
 /// The same for views that the library made or has already checked.
 Problem make_problem(const Input& q, const Input& k, const Input& v, DType dtype, const Options& options,
                      std::optional<DType> out, std::optional<PageRows> rows = {}, Device device = {});
-
-/// The layout of K and V: packed queries go with pages in bshd.
-inline Layout kv_layout(const Options& options) {
-  return options.block_table && options.layout == Layout::thd ? Layout::bshd : options.layout;
-}
 
 }  // namespace fourstroke

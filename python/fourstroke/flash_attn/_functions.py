@@ -11,7 +11,7 @@ from torch import Tensor
 from fourstroke._attention import attention
 from fourstroke._options import Options
 from fourstroke.flash_attn._conventions import Window, check_heads, flash_lse, refuse_backward, score_options
-from fourstroke.torch._types import check_one_type
+from fourstroke.torch._errors import check_one_type
 
 
 def attend(qkv: tuple[Tensor, ...], dropout_p: float, return_attn_probs: bool, options: Options) -> Any:

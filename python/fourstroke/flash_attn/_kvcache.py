@@ -9,7 +9,7 @@ from fourstroke._attention import attention
 from fourstroke._options import Options
 from fourstroke.flash_attn._conventions import Window, check_heads, flash_lse, refuse_backward, score_options
 from fourstroke.flash_attn._rotation import per_sequence, rotate
-from fourstroke.torch._types import check_one_type
+from fourstroke.torch._errors import check_one_type
 
 
 def flash_attn_with_kvcache(

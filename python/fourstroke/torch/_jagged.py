@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fourstroke._arrays.torch_internals import jagged_view, known_lengths, ragged_axis
 from fourstroke.torch._autograd import attention
-from fourstroke.torch._types import InvalidArguments, check_head_counts
+from fourstroke.torch._errors import InvalidArguments, check_head_counts
 
 
 def check(q: Any, k: Any, v: Any, mask: Tensor | None) -> None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fourstroke import _calls, _core
+from fourstroke.torch._errors import check_one_type
 from fourstroke.torch._fused import empty_result, with_strides_of
 from fourstroke.torch._limits import leave, why_not
 from fourstroke.torch._router import next_kernel
-from fourstroke.torch._types import check_one_type
 from fourstroke.torch._varlen import packed_options
 
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default

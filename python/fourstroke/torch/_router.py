@@ -20,10 +20,10 @@ from fourstroke._arrays.torch_internals import (
     may_transform,
 )
 from fourstroke.torch._autograd import PLAIN_TYPES
+from fourstroke.torch._errors import MixedTypes
 from fourstroke.torch._fused import is_fused
 from fourstroke.torch._limits import DTYPES, leave, why_not
 from fourstroke.torch._sdpa import scaled_dot_product_attention
-from fourstroke.torch._types import MixedTypes
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from fourstroke._arrays.torch_internals import is_traced, may_autocast
 from fourstroke.torch import _jagged
 from fourstroke.torch._autograd import attention, autocast, needs_gradient
+from fourstroke.torch._errors import InvalidArguments, check_one_type
 from fourstroke.torch._fused import FOLLOWS_QUERY, empty_result, is_fused, with_strides_of
-from fourstroke.torch._types import InvalidArguments, check_one_type
 
 _LAYOUT = ". The layout is (..., heads, tokens, width): if tokens come first, use transpose(-3, -2)"
 

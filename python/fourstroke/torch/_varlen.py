@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fourstroke.torch._autograd import attention
-from fourstroke.torch._types import InvalidArguments, check_head_counts, check_one_type
+from fourstroke.torch._errors import InvalidArguments, check_head_counts, check_one_type
 
 
 def varlen_attn(

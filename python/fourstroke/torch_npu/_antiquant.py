@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fourstroke._options import Layout
 from fourstroke._quantized import Quantized, Role
-from fourstroke.torch._types import InvalidArguments, MixedTypes
+from fourstroke.torch._errors import InvalidArguments, MixedTypes
 from fourstroke.torch_npu._checks import check_choice, check_optional_tensors, check_together, wrong_shape
 
 #: For each mode, the axes that have scales of their own, in their order. In a pool, B counts pages and S their slots.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fourstroke._attention import attention
-from fourstroke.torch._types import InvalidArguments
+from fourstroke.torch._errors import InvalidArguments
 
 
 def attend(q: Tensor, k: Any, v: Any, **options: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
-from fourstroke.torch._types import InvalidArguments, MixedTypes
+from fourstroke.torch._errors import InvalidArguments, MixedTypes
 
 
 def refuse(feature: str, **arguments: object) -> None:

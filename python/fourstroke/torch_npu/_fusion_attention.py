@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fourstroke.torch._autograd import needs_gradient
-from fourstroke.torch._types import InvalidArguments, check_one_type
+from fourstroke.torch._errors import InvalidArguments, check_one_type
 from fourstroke.torch_npu import _alibi, _call, _layouts, _masks
 from fourstroke.torch_npu._checks import check_choice, check_numbers, check_optional_tensors, refuse, wrong_shape
 from fourstroke.torch_npu._lengths import Integers, Lengths, check_range, integers, packed_lengths, token_places

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fourstroke.torch._autograd import needs_gradient
-from fourstroke.torch._types import InvalidArguments, MixedTypes, check_one_type
+from fourstroke.torch._errors import InvalidArguments, MixedTypes, check_one_type
 from fourstroke.torch_npu import _antiquant, _call, _layouts, _masks
 from fourstroke.torch_npu._checks import (
     check_choice,

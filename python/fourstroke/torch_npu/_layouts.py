@@ -6,7 +6,7 @@ A layout spells a tensor's axes: Batch, Sequence, heads (N), head_dim (D), H = N
 import torch
 from torch import Tensor
 
-from fourstroke.torch._types import InvalidArguments
+from fourstroke.torch._errors import InvalidArguments
 from fourstroke.torch_npu._checks import check_sizes, check_tensor, wrong_shape
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from fourstroke.torch._types import InvalidArguments
+from fourstroke.torch._errors import InvalidArguments
 
 Integers: TypeAlias = Sequence[int] | Tensor | None
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fourstroke.torch._types import InvalidArguments, MixedTypes
+from fourstroke.torch._errors import InvalidArguments, MixedTypes
 from fourstroke.torch_npu._checks import wrong_shape
 from fourstroke.torch_npu._lengths import Lengths
 

@@ -11,9 +11,9 @@ from fourstroke import _calls, _core
 from fourstroke._arrays.torch_internals import is_transforming, may_autocast
 from fourstroke.torch._autograd import autocast
 from fourstroke.torch._derivatives import refuse_second_derivative
+from fourstroke.torch._errors import check_head_counts
 from fourstroke.torch._flex import programs
 from fourstroke.torch._flex.blocks import read_blocks
-from fourstroke.torch._types import check_head_counts
 
 PYTORCH_MODULE = "torch.nn.attention.flex_attention"
 
